@@ -1,0 +1,87 @@
+"""The ``ub_*`` entries of Chainer's configuration: their defaults, and how they are spelled."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+UNLIMITED = 2**62
+
+_SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgt])i?)?(?:b|bytes?)?")
+_POLICIES = {
+    "all": "all",
+    "poweroftwo": "power_of_two",
+    "powerof2": "power_of_two",
+    "undivided": "undivided",
+}
+_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+def parse_size(value: object) -> int | None:
+    """Bytes from a number or from text such as ``64MiB``. K, M, G and T are powers of 1024."""
+    if isinstance(value, str):
+        text = value.strip().lower().replace("_", "")
+        if text in ("none", "inf", "unlimited"):
+            return None
+        if "," in text:
+            raise ValueError("a comma may mean decimals or thousands; write 1.5GiB or 1500MiB")
+        match = _SIZE.fullmatch(text) if len(text) < 64 else None
+        if match:
+            value = float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")
+    if value is None or (isinstance(value, float) and value == math.inf):
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise ValueError("expected a number of bytes, zero or more, or a size such as 64MiB")
+    return min(math.floor(value), UNLIMITED)
+
+
+def parse_policy(value: object) -> str:
+    name = re.sub(r"[\s_-]", "", str(value)).lower()
+    if name not in _POLICIES:
+        raise ValueError("expected 'power_of_two', 'all' or 'undivided'")
+    return _POLICIES[name]
+
+
+def parse_switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _YES + _NO:
+        raise ValueError("expected true or false")
+    return word in _YES
+
+
+_ENTRIES: dict[str, tuple[Callable[[object], Any], object]] = {
+    "ub_workspace_limit": (parse_size, 64 * 2**20),
+    "ub_total_workspace": (parse_size, None),
+    "ub_batch_policy": (parse_policy, "power_of_two"),
+    "ub_show_tuning": (parse_switch, True),
+}
+
+
+def _variable(name: str) -> str:
+    return f"CHAINER_{name.upper()}"
+
+
+def register(global_config: object) -> None:
+    """Gives each entry its default or its environment variable's value, unless it is set."""
+    for name, (parse, default) in _ENTRIES.items():
+        if hasattr(global_config, name):
+            continue
+        text = os.environ.get(_variable(name), "").strip()
+        try:
+            value = parse(text) if text else default
+        except ValueError:
+            value = text  # Reported by read(): a typo must not break `import chainer`.
+        setattr(global_config, name, value)
+
+
+def read(config: object, name: str) -> Any:
+    """The clean value of one entry."""
+    value = getattr(config, name)
+    try:
+        return _ENTRIES[name][0](value)
+    except ValueError as error:
+        raise ValueError(f"{name} (or {_variable(name)}) is {value!r:.80}: {error}") from None
