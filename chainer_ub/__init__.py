@@ -1,0 +1,55 @@
+"""Faster Chainer training.
+
+This module runs at every interpreter start, so it loads its public names on first use and
+imports neither Chainer nor NumPy.
+"""
+
+from __future__ import annotations
+
+from chainer_ub import compat as _compat
+
+TYPE_CHECKING = False  # Importing typing would cost more than the rest of the start-up.
+if TYPE_CHECKING:
+    from types import ModuleType
+
+    from chainer_ub import functions, links
+    from chainer_ub.convolution.errors import WorkspaceLimitError
+    from chainer_ub.functions._explain import explain
+    from chainer_ub.links._convert import convert
+    from chainer_ub.links._patch import patch
+
+__version__ = "0.1.0"
+__all__ = ["WorkspaceLimitError", "convert", "explain", "functions", "links", "patch"]
+
+_SUBPACKAGES = ("functions", "links")
+_HOMES = {
+    "WorkspaceLimitError": "convolution.errors",
+    "convert": "links._convert",
+    "explain": "functions._explain",
+    "patch": "links._patch",
+}
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__} - {"TYPE_CHECKING", "annotations"})
+
+
+def _register_settings(configuration: ModuleType) -> None:
+    from chainer_ub import _settings
+
+    _settings.register(configuration.global_config)
+
+
+_compat.install()
+_compat.when_imported("chainer.configuration", _register_settings)
