@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ def _compile(module: ModuleType, source: str, edits: Mapping[str, str]) -> CodeT
     return compile(source, module.__file__ or module.__name__, "exec", dont_inherit=True)
 
 
-class MendingLoader:
+class MendingLoader(Loader):
     """Wraps a module's own loader. Edited code is never written to the bytecode cache."""
 
     def __init__(

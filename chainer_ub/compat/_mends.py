@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from chainer_ub.compat import _caffe, _summary
+from chainer_ub.compat import _caffe, _hdf5, _sums
 from chainer_ub.compat._loader import Mend
 
 _PKG_RESOURCES = Mend(
     {"import pkg_resources": "from chainer_ub.compat import _requirements as pkg_resources"}
 )
+_FLOAT_EPS = Mend({"self.eps = eps\n": "self.eps = float(eps)\n"})
 
 MENDS = {
     # The checks need two removed modules, and warn of any CuPy after 7 and of macOS's own BLAS.
@@ -31,10 +32,56 @@ MENDS = {
     "chainer.functions.array.resize_images": Mend({"numpy.float)": "numpy.float64)"}),
     "chainer.backends.cuda": Mend({"time.clock()": "time.perf_counter()"}),
     "chainer.iterators.multiprocess_iterator": Mend({".setDaemon(True)": ".daemon = True"}),
-    # Since NumPy 2, copy=False forbids a copy that the cast needs.
+    # What NumPy 2 and SciPy now refuse, or return in another form.
     "chainermn.communicators._memory_utility": Mend(
         {"xp.array(v, copy=False, dtype=transfer_dtype)": "v.astype(transfer_dtype)"}
     ),
-    "chainer.reporter": Mend(after=_summary.mend),
+    "chainermn.iterators.multi_node_iterator": Mend({"int(_size)": "int(_size.item())"}),
+    "chainer.distributions.categorical": Mend({"[mg + [": "[list(mg) + ["}),
+    "chainer.functions.array.pad_sequence": Mend(
+        {"l:] = self.padding": "l:] = numpy.array(self.padding).astype(y.dtype)[()]"}
+    ),
+    "chainer.functions.math.sparse_matmul": Mend(
+        {
+            "= _coo_matmul_cpu(A_data,": (
+                "= _coo_matmul_cpu(A_data.astype('f') if A_data.dtype == 'e' else A_data,"
+            )
+        }
+    ),
+    "chainer.variable": Mend(
+        {
+            "getattr(array, 'device', 'CPU')": (
+                "'CPU' if xp is numpy else getattr(array, 'device', 'CPU')"
+            )
+        }
+    ),
+    # NumPy 2's scalars: a narrow one is no longer widened, and a wide one widens an array.
+    "chainer.reporter": Mend(after=_sums.mend_summary),
+    "chainer.training.extensions.micro_average": Mend(
+        {
+            "+= observation[self._numerator_key]": "+= _widen(observation[self._numerator_key])",
+            "+= observation[self._denominator_key]": (
+                "+= _widen(observation[self._denominator_key])"
+            ),
+        },
+        after=lambda module: setattr(module, "_widen", _sums.widen),
+    ),
+    "chainer.functions.loss.mean_squared_error": Mend(
+        {"dot(diff) / diff.size,": "dot(diff) / numpy.float64(diff.size),"}
+    ),
+    "chainer.functions.normalization.batch_normalization": _FLOAT_EPS,
+    "chainer.functions.normalization.layer_normalization": _FLOAT_EPS,
+    # h5py 3 reads text as bytes, and has never written NumPy's text arrays.
+    "chainer.serializers.hdf5": Mend(
+        {
+            "data=arr,": "data=arr.item() if arr.shape == () and arr.dtype.kind == 'U' else arr,",
+            "if value is None:\n            return numpy.asarray(dataset)": (
+                "if value is None:\n            return numpy.asarray(_read(dataset, value))"
+            ),
+            "type(value)(numpy.asarray(dataset))": "type(value)(_read(dataset, value))",
+            "sys.exec_info()": "sys.exc_info()",
+        },
+        after=lambda module: setattr(module, "_read", _hdf5.read),
+    ),
     "chainer.links.caffe.protobuf3.caffe_pb2": Mend(instead=_caffe.build_messages),
 }

@@ -1,6 +1,6 @@
-"""Makes ``chainer.reporter.Summary`` sum in double precision.
+"""Makes Chainer's running sums of reported values 64 bits wide.
 
-NumPy 1 widened scalars for it. NumPy 2 sums in the value's own type, where the float16 mean of
+NumPy 1 widened scalars for them. NumPy 2 sums in the value's own type, where the float16 mean of
 5,000 times 0.9 is 0.41 and small integers overflow.
 """
 
@@ -13,14 +13,18 @@ from typing import Any
 _WIDE = {"b": "int64", "i": "int64", "u": "int64", "f": "float64"}
 
 
-def mend(reporter: ModuleType) -> None:
-    add, serialize = reporter.Summary.add, reporter.Summary.serialize
+def widen(value: Any, dtype: str | None = None) -> Any:
+    """An array or array scalar in ``dtype`` or the widest type of its kind, on its own device."""
+    if not hasattr(value, "astype") or value.dtype.kind not in _WIDE:
+        return value
+    import chainer
 
-    def widen(value: Any, dtype: str | None = None) -> Any:
-        if not hasattr(value, "astype") or value.dtype.kind not in _WIDE:
-            return value
-        with reporter.chainer.using_device(reporter.backend.get_device_from_array(value)):
-            return value.astype(dtype or _WIDE[value.dtype.kind])
+    with chainer.using_device(chainer.backend.get_device_from_array(value)):
+        return value.astype(dtype or _WIDE[value.dtype.kind])
+
+
+def mend_summary(reporter: ModuleType) -> None:
+    add, serialize = reporter.Summary.add, reporter.Summary.serialize
 
     @functools.wraps(add)
     def add_wide(self: Any, value: Any, weight: Any = 1) -> None:
