@@ -1,0 +1,182 @@
+"""Every way of installing, each from its own copy of the source into a fresh environment.
+
+The environments borrow NumPy and the other dependencies from the one that runs the tests.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.install
+
+ROOT = Path(__file__).resolve().parent.parent
+KERNELS = "chainer_ub/convolution/cpu"
+SDIST = "chainer-7.8.1.tar.gz"
+PROBE = """
+import {first}
+import ctypes, importlib.util, json
+import chainer, numpy
+x = chainer.Variable(numpy.array(3.0))
+(x * x).backward()
+spec = importlib.util.find_spec("chainer_ub.convolution.cpu._kernels")
+print(json.dumps({{
+    "grad": float(x.grad),
+    "limit": chainer.config.ub_workspace_limit,
+    "chainer": chainer.__file__,
+    "kernels": bool(spec and ctypes.CDLL(spec.origin)),
+}}))
+"""
+
+
+def run(*command, cwd=None, fails=False, **variables):
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name != "PYTHONPATH" and not name.startswith("CHAINER_")
+    }
+    result = subprocess.run(
+        command,
+        cwd=cwd,
+        env={**inherited, **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert bool(result.returncode) == fails, result.stdout
+    return result.stdout
+
+
+def copy_source(target):
+    shutil.copytree(
+        ROOT, target, ignore=shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "dist")
+    )
+    return target
+
+
+class Environment:
+    def __init__(self, folder):
+        run(sys.executable, "-m", "venv", "--without-pip", folder)
+        self.folder = folder
+        self.python = folder / "bin" / "python"
+        (self.site,) = folder.glob("lib/*/site-packages")
+
+    def pip(self, *args, **options):
+        return run(sys.executable, "-m", "pip", "--python", self.python, *args, **options)
+
+    def probe(self, first):
+        # A folder named in a .pth file has its own .pth files ignored.
+        (self.site / "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
+        return json.loads(run(self.python, "-c", PROBE.format(first=first), cwd=self.folder))
+
+    def assert_works(self, kernels=True):
+        for first in ("chainer", "chainer_ub"):
+            assert self.probe(first) == {
+                "grad": 6.0,
+                "limit": 64 * 2**20,
+                "chainer": str(self.site / "chainer_ub_vendor" / "chainer" / "__init__.py"),
+                "kernels": kernels,
+            }
+        (self.site / "borrowed.pth").unlink()
+
+    def assert_clean(self):
+        assert [path for path in self.site.rglob("*chainer*") if path.suffix != ".pyc"] == []
+        assert run(self.python, "-c", "pass") == ""
+
+
+@pytest.fixture
+def source(tmp_path):
+    return copy_source(tmp_path / "source")
+
+
+@pytest.fixture
+def environment(tmp_path):
+    return Environment(tmp_path / "environment")
+
+
+@pytest.fixture(scope="module")
+def tools(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tools")
+    run(sys.executable, "-m", "pip", "install", "--target", folder, "uv")
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def wheelhouse(tmp_path_factory):
+    """The build requirements, without Chainer."""
+    folder = tmp_path_factory.mktemp("wheelhouse")
+    run(sys.executable, "-m", "pip", "download", "-d", folder, "setuptools", "wheel", "pip")
+    return folder
+
+
+def test_editable_install_survives_losing_its_source(source, environment):
+    environment.pip("install", "--no-deps", "-e", ".", cwd=source)
+    environment.assert_works()
+    shutil.rmtree(source)
+    assert run(environment.python, "-c", "pass") == ""
+    environment.pip("uninstall", "-y", "chainer_ub")
+    environment.assert_clean()
+
+
+def test_git_url(source, environment):
+    run("git", "init", cwd=source)
+    run("git", "add", ".", cwd=source)
+    run("git", "-c", "user.name=a", "-c", "user.email=a@a", "commit", "-m", "a", cwd=source)
+    environment.pip("install", "--no-deps", f"git+{source.as_uri()}")
+    environment.assert_works()
+    environment.pip("uninstall", "-y", "chainer_ub")
+    environment.assert_clean()
+
+
+def test_wheel_built_from_the_sdist_and_moved(source, environment, tools, tmp_path):
+    run(tools / "uv", "build", "--python", sys.executable, cwd=source)
+    moved = Path(shutil.move(source / "dist", tmp_path / "moved"))
+    shutil.rmtree(source)
+
+    (sdist,) = moved.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {f"{KERNELS}/{path.name}" for path in (ROOT / KERNELS).glob("*.[ch]")} <= names
+    (wheel,) = moved.glob("*-cp310-abi3-*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert b"Preferred Networks" in b"".join(
+            archive.read(name) for name in archive.namelist() if name.endswith("LICENSE")
+        )
+
+    environment.pip("install", "--no-deps", "--no-index", wheel)
+    environment.assert_works()
+
+
+@pytest.mark.parametrize("target", [["."], ["-e", "."]], ids=["plain", "editable"])
+def test_uv(source, environment, tools, target):
+    options = ["--python", environment.python]
+    run(tools / "uv", "pip", "install", *options, "--no-deps", *target, cwd=source)
+    environment.assert_works()
+    run(tools / "uv", "pip", "uninstall", *options, "chainer_ub")
+    environment.assert_clean()
+
+
+def test_offline_and_without_a_compiler(source, environment, wheelhouse, tmp_path):
+    shutil.copytree(wheelhouse, tmp_path / "local files")
+    run(sys.executable, source / "build_support" / "chainer_release.py", tmp_path / "local files")
+    options = ["--no-deps", "--no-index", "--find-links", "../local files"]
+    environment.pip("install", *options, ".", cwd=source, CC="false")
+    environment.assert_works(kernels=False)
+
+
+def test_missing_sdist_names_the_remedy(source, environment, wheelhouse):
+    options = ["--no-deps", "--no-index", "--find-links", wheelhouse]
+    assert "chainer_release.py DIR" in environment.pip("install", *options, source, fails=True)
+
+
+def test_altered_sdist_is_refused(source, tmp_path):
+    (source / SDIST).write_bytes(b"not the release")
+    script = source / "build_support" / "chainer_release.py"
+    assert "DO NOT MATCH THE HASHES" in run(sys.executable, script, tmp_path / "out", fails=True)
