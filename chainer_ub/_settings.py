@@ -36,7 +36,7 @@ def parse_size(value: object) -> int | None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
         raise ValueError("expected a number of bytes, zero or more, or a size such as 64MiB")
-    return min(math.floor(value), UNLIMITED)
+    return min(int(float(value)), UNLIMITED)
 
 
 def parse_policy(value: object) -> str:

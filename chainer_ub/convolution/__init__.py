@@ -1,0 +1,1 @@
+"""Micro-batched convolution on arrays. Private; it never imports Chainer."""

@@ -1,0 +1,52 @@
+"""What the CPU algorithms share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy
+
+from chainer_ub.convolution.cpu.native import Kernels
+from chainer_ub.convolution.engine import Algorithm
+from chainer_ub.convolution.problem import Array, Pass, Task
+
+_SMALL_FILTER_BYTES = 2**18
+
+# A nominal core, for the models. Only the ratios matter.
+MULTIPLY_ADD_SECONDS = 2.2e-11
+CALL_SECONDS = 4e-6
+
+
+def move_seconds(values: int, footprint: int) -> float:
+    """For writing values and reading them back, in a buffer of ``footprint`` bytes."""
+    return values * (3e-10 if footprint <= 2**23 else 7e-10)
+
+
+class CpuAlgorithm(Algorithm):
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+
+    def shares(self, task: Task) -> int:
+        """A small filter gives threads too little to split, so each sums its own copy."""
+        p, threads = task.problem, self.kernels.threads
+        is_small = p.weights * task.itemsize <= _SMALL_FILTER_BYTES and p.groups < 4 * threads
+        return threads if task.kind is Pass.BACKWARD_FILTER and is_small else 1
+
+    def shares_bytes(self, task: Task) -> int:
+        shares = self.shares(task)
+        return shares * task.problem.weights * task.itemsize if shares > 1 else 0
+
+    @contextmanager
+    def filter_sums(self, task: Task, w: Array, buffer: Array, accumulate: bool) -> Iterator[Array]:
+        """One copy of the gradient per share, for the kernels to add to."""
+        if not accumulate:
+            w.fill(0)
+        if self.shares(task) == 1:
+            yield w
+            return
+        copies = buffer.view(task.dtype).reshape(-1, *w.shape)
+        copies.fill(0)
+        yield copies
+        for copy in copies:
+            numpy.add(w, copy, out=w)

@@ -1,0 +1,94 @@
+"""The machine: its name, its BLAS threads, and the one workspace that all passes share."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy
+import scipy.linalg  # noqa: F401  Its BLAS must be loaded before threadpoolctl looks.
+import threadpoolctl
+
+from chainer_ub.convolution.problem import Array
+
+_ALIGNMENT = 64
+_MOST_THREADS = 64  # OpenBLAS's wheels have buffers for no more callers than this.
+
+
+@functools.cache
+def _blas_libraries() -> list[Any]:
+    return list(threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers)
+
+
+@functools.cache
+def describe() -> str:
+    cpuinfo, processor = Path("/proc/cpuinfo"), platform.processor
+    if cpuinfo.exists():
+        first = cpuinfo.read_text().split("\n\n")[0]
+        fields = (line.partition(":") for line in first.splitlines())
+        wanted = "model name", "cpu family", "model", "CPU implementer", "CPU part"
+        name = " ".join(value.strip() for field, _, value in fields if field.strip() in wanted)
+    else:
+        name = processor()
+    blas = {
+        f"{each.internal_api} {each.version} {getattr(each, 'architecture', '')}".strip()
+        for each in _blas_libraries()
+    }
+    return "; ".join([f"{platform.machine()} {name}", *sorted(blas)])
+
+
+class _Host:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._memory: Array = numpy.empty(0, numpy.uint8)
+        self._lent_threads: list[int] = []
+
+    def threads(self) -> int:
+        """As many as BLAS may use, so that OMP_NUM_THREADS and threadpoolctl govern both."""
+        with self.lock:
+            counts = self._lent_threads or [each.num_threads for each in _blas_libraries()]
+        return min(_MOST_THREADS, *(counts or [os.cpu_count() or 1]))
+
+    @contextmanager
+    def workspace(self, size: int, limit: int, single_blas: bool) -> Iterator[Array]:
+        with self.lock:
+            if not size <= len(self._memory) <= max(size, limit):
+                self._memory = numpy.empty(0, numpy.uint8)  # Never hold both.
+                fresh = numpy.empty(size + _ALIGNMENT, numpy.uint8)
+                self._memory = fresh[-fresh.ctypes.data % _ALIGNMENT :][:size]
+                del fresh
+            try:
+                if single_blas:  # Our threads each call BLAS, which must not fan out again.
+                    self._lent_threads = [each.num_threads for each in _blas_libraries()]
+                    self._set_blas_threads([1] * len(self._lent_threads))
+                yield self._memory[:size]
+            finally:
+                self._return_blas_threads()
+                if size > limit:
+                    self._memory = numpy.empty(0, numpy.uint8)
+
+    def _set_blas_threads(self, counts: list[int]) -> None:
+        for library, lent, count in zip(
+            _blas_libraries(), self._lent_threads, counts, strict=False
+        ):
+            if lent > 1:
+                library.set_num_threads(count)
+
+    def _return_blas_threads(self) -> None:
+        self._set_blas_threads(self._lent_threads)
+        self._lent_threads = []
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()  # Its holder, if any, was not forked.
+        self._return_blas_threads()
+
+
+host = _Host()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=host.after_fork)

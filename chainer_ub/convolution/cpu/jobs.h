@@ -1,0 +1,61 @@
+/* What Python hands to the kernels. Each struct has a ctypes twin beside its caller.
+ * Sizes, steps and offsets count elements. */
+#ifndef UB_JOBS_H
+#define UB_JOBS_H
+
+#include "pool.h"
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+/* Where part `i` starts when `total` is cut into `parts` nearly equal parts. */
+#define CUT(total, i, parts) ((total) * (i) / (parts))
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef struct { i64 y, x; } Pair;
+
+/* The positions origin + (row, column) * stride of a plane. Those outside it read as zero. */
+typedef struct { Pair plane, origin, stride, count; } Lattice;
+
+typedef struct { i64 transposed, pitch, outer_step, inner_step; } Matrices;
+
+/* C[o][i] = A[o][i] B[o][i], row-major, or += with `accumulate`. With shares, which need
+ * `accumulate`, C[o][s] takes share s of the sum over i. */
+typedef struct {
+    void *gemm;
+    i64 m, n, k, outer, inner, m_parts, n_parts, accumulate, shares;
+    Matrices a, b, c;
+} Product;
+
+/* NCHW images against columns laid out as [channel][tap][image][position], `pitch` apart. */
+typedef struct {
+    i64 images, channels, pitch;
+    Pair plane, out, kernel, stride, pad, dilate;
+} Columns;
+
+/* NCHW images against 36 points a tile, each a run of channels. */
+typedef struct {
+    i64 images, channels, row_parts, tile_step, point_step;
+    Pair plane, tiles, pad;
+} Tiles;
+
+/* A (rows, channels, 3, 3) filter against 36 points a row, each a run of channels. */
+typedef struct { i64 rows, channels, flipped, row_step, point_step; } FilterTiles;
+
+typedef struct { i64 source, weight; } Tap;
+typedef struct { Pair origin; i64 first_tap, taps; } Target;
+
+/* A band of the source is packed, one padded plane per stride phase, so that each tap is a fixed
+ * offset from the flat position in the grid. Channel counts are per group. */
+typedef struct {
+    i64 images, groups, band_rows, pitch, phase_step, channel_step, packed_size, thread_step;
+    i64 source_channels, source_weight_step, target_channels, target_weight_step, group_weights;
+    i64 shares, channel_parts, phase_count, target_count;
+    Pair grid, halo, source_plane, source_stride, target_plane, target_stride;
+    const Pair *phases;
+    const Target *targets;
+    const Tap *taps;
+} Direct;
+
+#endif

@@ -1,0 +1,24 @@
+/* Every kernel, in float32 and float64, for the instruction set that the including file names
+ * with ISA, VECTOR_BYTES, VECTOR_REGISTERS and IN_REGISTER. */
+#define JOIN_(name, isa, bytes) ub_##name##_##isa##_##bytes
+#define JOIN(name, isa, bytes) JOIN_(name, isa, bytes)
+#define NAME(name) JOIN(name, ISA, REAL_BYTES)
+
+#ifndef real
+#define real float
+#define REAL_BYTES 4
+#include "kernels.h"
+#undef real
+#undef REAL_BYTES
+#define real double
+#define REAL_BYTES 8
+#endif
+
+#include "vector.h"
+
+#include "planes.h"
+
+#include "direct.h"
+#include "im2col.h"
+#include "products.h"
+#include "winograd.h"

@@ -1,0 +1,106 @@
+"""Loads the C kernels, and hands them SciPy's BLAS."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from scipy.linalg import cython_blas
+
+from chainer_ub.convolution.problem import Array
+
+_VECTORS = {"baseline": 16, "avx2": 32, "avx512": 64}
+LINE_BYTES = 64
+
+_POINTER_ARGUMENTS = {
+    "multiply": 5,
+    "sum_channels": 3,
+    "unfold": 3,
+    "fold": 4,
+    "transform_input": 3,
+    "transform_gradient": 3,
+    "restore_output": 4,
+    "transform_filter": 3,
+    "restore_filter": 3,
+    "direct": 6,
+    "direct_filter": 5,
+}
+
+
+def integers(names: str) -> list[tuple[str, Any]]:
+    return [(name, ctypes.c_int64) for name in names.split()]
+
+
+class Pair(ctypes.Structure):
+    _fields_ = integers("y x")
+
+
+def pairs(names: str) -> list[tuple[str, Any]]:
+    return [(name, Pair) for name in names.split()]
+
+
+def address(array: Array | None) -> int | None:
+    return None if array is None else int(array.ctypes.data)
+
+
+def odd_lines(count: int, itemsize: int) -> int:
+    """``count`` rounded up to an odd number of cache lines: such a step visits every cache set."""
+    line = LINE_BYTES // itemsize
+    return (-(-count // line) | 1) * line
+
+
+@functools.cache
+def library_path() -> str | None:
+    spec = importlib.util.find_spec(f"{__package__}._kernels")
+    return spec.origin if spec else None
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    path = library_path()
+    if path is None:
+        raise OSError("they were not built; install a C compiler, then reinstall chainer_ub")
+    return ctypes.CDLL(path)
+
+
+def instruction_sets() -> list[str]:
+    """Those that this processor runs, the best last. Raises OSError without the library."""
+    return list(_VECTORS)[: _library().ub_instruction_level() + 1]
+
+
+@functools.cache
+def gemm_address(itemsize: int) -> int:
+    capsule = cython_blas.__pyx_capi__["sgemm" if itemsize == 4 else "dgemm"]
+    # Prototypes of our own, because those of ctypes.pythonapi are shared with the whole process.
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    signature = name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
+    if signature.count(b" int *") != 6:
+        raise OSError("SciPy's BLAS does not take 32-bit integers")
+    return int(pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, signature))
+
+
+@functools.cache
+def _function(name: str, isa: str, itemsize: int) -> Callable[..., None]:
+    function = getattr(_library(), f"ub_{name}_{isa}_{itemsize}")
+    function.argtypes = [ctypes.c_int] + [ctypes.c_void_p] * _POINTER_ARGUMENTS[name]
+    function.restype = None
+    return function
+
+
+class Kernels(NamedTuple):
+    isa: str
+    threads: int
+
+    @property
+    def vector_bytes(self) -> int:
+        return _VECTORS[self.isa]
+
+    def bind(self, name: str, itemsize: int, job: Any) -> Callable[..., None]:
+        """The kernel with its job; what remains are addresses. It runs without the GIL."""
+        return functools.partial(
+            _function(name, self.isa, itemsize), self.threads, ctypes.byref(job)
+        )

@@ -1,0 +1,69 @@
+"""The interface between the planner and a device."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+
+from chainer_ub.convolution.problem import Array, Operands, Pass, Problem, Task
+
+Kernel = Callable[[Array, Array], None]
+"""Runs one micro-batch, given its dense ``x`` and ``y``."""
+
+
+class Algorithm(abc.ABC):
+    name: str
+
+    @abc.abstractmethod
+    def buffers(self, task: Task, size: int) -> Sequence[int] | None:
+        """The bytes of each scratch buffer for ``size`` images; None if it cannot run them."""
+
+    @abc.abstractmethod
+    def open(
+        self,
+        task: Task,
+        size: int,
+        w: Array,
+        bias: Array | None,
+        buffers: Sequence[Array],
+        accumulate: bool,
+    ) -> AbstractContextManager[Kernel]:
+        """Prepares a run of equal micro-batches. A filter gradient is whole once it closes.
+
+        ``accumulate`` says that ``w`` already holds the gradient of earlier images.
+        """
+
+    @abc.abstractmethod
+    def model(self, task: Task, size: int) -> tuple[float, float]:
+        """Rough seconds for the setup and for one micro-batch, where timing must not decide."""
+
+
+class Engine(abc.ABC):
+    xp: ModuleType
+    key: str
+    """Names all that measurements depend on: hardware, libraries, threads."""
+
+    @abc.abstractmethod
+    def task(self, problem: Problem, kind: Pass, operands: Operands) -> Task:
+        """Chooses the type to compute in, and the operands that need a copy."""
+
+    @abc.abstractmethod
+    def tiers(self, task: Task) -> Sequence[Sequence[Algorithm]]:
+        """The candidates. A later tier runs only where nothing in an earlier one can."""
+
+    @abc.abstractmethod
+    def workspace(self, size: int, limit: int) -> AbstractContextManager[Array]:
+        """Lends ``size`` aligned bytes for one pass. The engine may keep up to ``limit``."""
+
+    @abc.abstractmethod
+    def clock(self) -> float:
+        """The time in seconds, once all queued work is done."""
+
+    @abc.abstractmethod
+    def sum_channels(self, images: Array) -> Array:
+        """The sum over all but the channel axis, without the rounding of a narrow type."""
+
+    def algorithm(self, task: Task, name: str) -> Algorithm:
+        return next(each for tier in self.tiers(task) for each in tier if each.name == name)

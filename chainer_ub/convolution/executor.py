@@ -1,0 +1,131 @@
+"""Runs a plan inside its workspace, copies included."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from chainer_ub.convolution import bands
+from chainer_ub.convolution.engine import Algorithm, Engine
+from chainer_ub.convolution.planner import Plan
+from chainer_ub.convolution.problem import Array, Operands, Pass, Shape, Task, ceil_div
+
+ALIGNMENT = 256
+
+
+class Setup(NamedTuple):
+    """An option before it has a time."""
+
+    algorithm: Algorithm
+    size: int
+    bands: int = 1
+
+
+def _aligned(size: int) -> int:
+    return ceil_div(size, ALIGNMENT) * ALIGNMENT
+
+
+def _filter_bytes(task: Task) -> int:
+    return task.problem.weights * task.itemsize if task.staged[1] else 0
+
+
+def _buffer_sizes(task: Task, setup: Setup) -> list[int] | None:
+    """In the order of the workspace: the copies of w, x and y, then the algorithm's own."""
+    split = setup.bands > 1
+    inner = bands.split(task, setup.bands).task if split else task
+    own = setup.algorithm.buffers(inner, setup.size)
+    if own is None:
+        return None
+    x = math.prod(inner.problem.x_shape(setup.size)) if split or task.staged[0] else 0
+    y = math.prod(inner.problem.y_shape(setup.size)) if split or task.staged[2] else 0
+    return [_filter_bytes(task), x * task.itemsize, y * task.itemsize, *own]
+
+
+def workspace_bytes(task: Task, setup: Setup) -> int | None:
+    sizes = _buffer_sizes(task, setup)
+    return None if sizes is None else sum(map(_aligned, sizes))
+
+
+def _dense(task: Task, memory: Array, shape: Shape) -> Array:
+    return memory.view(task.dtype).reshape(shape)
+
+
+@contextmanager
+def staged_filter(task: Task, operands: Operands, memory: Array) -> Iterator[Operands]:
+    """Gives the filter and bias the task's type. A gradient is rounded once, at the end."""
+    x, w, y, bias = operands
+    if bias is not None:
+        bias = bias.astype(task.dtype, order="C", copy=not bias.flags.c_contiguous)
+    copy = _dense(task, memory[: _filter_bytes(task)], w.shape) if task.staged[1] else w
+    if copy is not w and task.kind is not Pass.BACKWARD_FILTER:
+        copy[...] = w
+    yield Operands(x, copy, y, bias)
+    if copy is not w and task.kind is Pass.BACKWARD_FILTER:
+        w[...] = copy
+
+
+@contextmanager
+def micro_batches(
+    task: Task, setup: Setup, operands: Operands, memory: Array, accumulate: bool = False
+) -> Iterator[Callable[[int], None]]:
+    """Yields a function that runs the micro-batch starting at a given image."""
+    buffers, offset = [], 0
+    for length in _buffer_sizes(task, setup) or ():
+        buffers.append(memory[offset : offset + length])
+        offset += _aligned(length)
+    if offset > len(memory):
+        raise RuntimeError(f"{setup.algorithm.name} needs more workspace than its plan gave it")
+    _, x_memory, y_memory, *own = buffers
+    split = bands.split(task, setup.bands) if setup.bands > 1 else None
+    inner = split.task if split else task
+    (x, w, y, bias), size, kind = operands, setup.size, task.kind
+    x_copy = _dense(task, x_memory, inner.problem.x_shape(size)) if len(x_memory) else None
+    y_copy = _dense(task, y_memory, inner.problem.y_shape(size)) if len(y_memory) else None
+
+    with setup.algorithm.open(inner, size, w, bias, own, accumulate) as kernel:
+
+        def run(first: int) -> None:
+            xs, ys = x[first : first + size], y[first : first + size]
+            if split:
+                for _ in bands.each_band(task, split, xs, ys, x_copy, y_copy):
+                    kernel(x_copy, y_copy)
+                return
+            if x_copy is not None and kind is not Pass.BACKWARD_DATA:
+                x_copy[...] = xs
+            if y_copy is not None and kind is not Pass.FORWARD:
+                y_copy[...] = ys
+            kernel(xs if x_copy is None else x_copy, ys if y_copy is None else y_copy)
+            if x_copy is not None and kind is Pass.BACKWARD_DATA:
+                xs[...] = x_copy
+            if y_copy is not None and kind is Pass.FORWARD:
+                ys[...] = y_copy
+
+        yield run
+
+
+def execute(engine: Engine, task: Task, plan: Plan, operands: Operands, limit: int) -> None:
+    with (
+        engine.workspace(plan.workspace, limit) as memory,
+        staged_filter(task, operands, memory) as staged,
+    ):
+        done = 0
+        for option, repeats in plan.segments:
+            setup = Setup(engine.algorithm(task, option.algorithm), option.size, option.bands)
+            with micro_batches(task, setup, staged, memory, accumulate=done > 0) as run:
+                for _ in range(repeats):
+                    run(done)
+                    done += option.size
+
+
+def run_once(engine: Engine, task: Task, setup: Setup, operands: Operands) -> None:
+    """Runs a whole batch with one setup, in a workspace of NaNs that exposes any stale read."""
+    with engine.workspace(workspace_bytes(task, setup) or 0, 0) as memory:
+        memory.fill(0xFF)
+        with (
+            staged_filter(task, operands, memory) as staged,
+            micro_batches(task, setup, staged, memory) as run,
+        ):
+            for first in range(0, len(operands.x), setup.size):
+                run(first)

@@ -1,0 +1,145 @@
+"""What a convolution is, as plain data."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple
+
+Array = Any  # A NumPy or CuPy array.
+Shape = tuple[int, int, int, int]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Axis(NamedTuple):
+    """Output ``o < out`` reads input ``o * stride + tap * dilate - pad``, zero outside ``size``.
+
+    ``out`` is explicit, so ``cover_all`` and ``outsize`` need no flag.
+    """
+
+    size: int
+    out: int
+    kernel: int
+    stride: int = 1
+    pad: int = 0
+    dilate: int = 1
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilate + 1
+
+    def reach(self, outputs: int) -> int:
+        """How many inputs, padding included, lie under so many outputs."""
+        return (outputs - 1) * self.stride + self.span
+
+
+class Problem(NamedTuple):
+    """One image's convolution of ``x`` by ``w`` into ``y``."""
+
+    in_channels: int
+    out_channels: int
+    groups: int
+    rows: Axis
+    columns: Axis
+
+    def x_shape(self, images: int) -> Shape:
+        return images, self.in_channels, self.rows.size, self.columns.size
+
+    def y_shape(self, images: int) -> Shape:
+        return images, self.out_channels, self.rows.out, self.columns.out
+
+    @property
+    def w_shape(self) -> Shape:
+        return self.out_channels, self.group_in, self.rows.kernel, self.columns.kernel
+
+    @property
+    def group_in(self) -> int:
+        return self.in_channels // self.groups
+
+    @property
+    def group_out(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def taps(self) -> int:
+        return self.rows.kernel * self.columns.kernel
+
+    @property
+    def terms(self) -> int:
+        """The products in one output value."""
+        return self.group_in * self.taps
+
+    @property
+    def weights(self) -> int:
+        return self.out_channels * self.terms
+
+    @property
+    def in_positions(self) -> int:
+        return self.rows.size * self.columns.size
+
+    @property
+    def positions(self) -> int:
+        return self.rows.out * self.columns.out
+
+    def describe_filter(self) -> str:
+        rows, columns = self.rows, self.columns
+        words = [f"{self.in_channels}->{self.out_channels}", f"{rows.kernel}x{columns.kernel}"]
+        for name, pair, usual in (
+            ("stride", (rows.stride, columns.stride), 1),
+            ("pad", (rows.pad, columns.pad), 0),
+            ("dilate", (rows.dilate, columns.dilate), 1),
+            ("groups", (self.groups, self.groups), 1),
+        ):
+            if pair != (usual, usual):
+                words.append(f"{name} {pair[0]}" + (f"x{pair[1]}" if pair[0] != pair[1] else ""))
+        return " ".join(words)
+
+    def __str__(self) -> str:
+        return f"{self.describe_filter()} on {self.rows.size}x{self.columns.size}"
+
+
+class Pass(enum.IntEnum):
+    """A pass's value is the index, in :class:`Operands`, of the array that it writes."""
+
+    BACKWARD_DATA = 0
+    BACKWARD_FILTER = 1
+    FORWARD = 2
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", "-")
+
+
+class Operands(NamedTuple):
+    """Each array or its gradient, as the pass requires. ``bias`` is added to a written image."""
+
+    x: Array
+    w: Array
+    y: Array
+    bias: Array = None
+
+
+class Task(NamedTuple):
+    """One pass of a problem, for any number of images."""
+
+    problem: Problem
+    kind: Pass
+    dtype: str
+    """The type that the algorithm sees."""
+    staged: tuple[bool, bool, bool] = (False, False, False)
+    """Which of x, w and y go through a copy in the workspace, for their type or strides."""
+
+    @property
+    def itemsize(self) -> int:
+        return {"float16": 2, "float32": 4, "float64": 8}[self.dtype]
+
+    @property
+    def family(self) -> str:
+        """Tasks that share measurements: alike but for image areas within one power of two."""
+        area = 1 << (self.problem.positions.bit_length() - 1)
+        copies = "".join(name for name, copied in zip("xwy", self.staged, strict=True) if copied)
+        return (
+            f"{self.kind!s}; {self.problem.describe_filter()}; {self.dtype}; "
+            f"area {area}; staged {copies or 'none'}"
+        )
