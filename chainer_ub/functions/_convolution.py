@@ -1,0 +1,85 @@
+"""The public functions. Each takes the arguments of its namesake in ``chainer.functions``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import chainer
+
+from chainer_ub.functions._nodes import Convolution2DFunction, Deconvolution2DFunction
+
+_Input = Any  # A Variable or an array.
+_IntOrPair = int | Sequence[int]
+
+
+def _apply(node: chainer.FunctionNode, x: _Input, W: _Input, b: _Input) -> chainer.Variable:
+    return node.apply((x, W) if b is None else (x, W, b))[0]
+
+
+def convolution_2d(
+    x: _Input,
+    W: _Input,
+    b: _Input = None,
+    stride: _IntOrPair = 1,
+    pad: _IntOrPair = 0,
+    cover_all: bool = False,
+    **kwargs: Any,
+) -> chainer.Variable:
+    """:func:`chainer.functions.convolution_2d`, with its keywords ``dilate`` and ``groups``.
+
+    ``x`` is (images, in, height, width), ``W`` is (out, in / groups, kh, kw) and ``b`` is (out,).
+
+    >>> import numpy
+    >>> x, W = numpy.ones((8, 3, 32, 32), "f"), numpy.ones((16, 3, 3, 3), "f")
+    >>> convolution_2d(x, W, stride=2, pad=1).shape
+    (8, 16, 16, 16)
+    """
+    return _apply(Convolution2DFunction(stride, pad, cover_all, **kwargs), x, W, b)
+
+
+def deconvolution_2d(
+    x: _Input,
+    W: _Input,
+    b: _Input = None,
+    stride: _IntOrPair = 1,
+    pad: _IntOrPair = 0,
+    outsize: Sequence[int | None] | None = None,
+    **kwargs: Any,
+) -> chainer.Variable:
+    """:func:`chainer.functions.deconvolution_2d`, with its keywords ``dilate`` and ``groups``.
+
+    ``x`` is (images, in, height, width), ``W`` is (in, out / groups, kh, kw) and ``b`` is (out,).
+
+    >>> import numpy
+    >>> x, W = numpy.ones((8, 16, 7, 7), "f"), numpy.ones((16, 3, 4, 4), "f")
+    >>> deconvolution_2d(x, W, stride=2, pad=1).shape
+    (8, 3, 14, 14)
+    """
+    return _apply(Deconvolution2DFunction(stride, pad, outsize, **kwargs), x, W, b)
+
+
+def dilated_convolution_2d(
+    x: _Input,
+    W: _Input,
+    b: _Input = None,
+    stride: _IntOrPair = 1,
+    pad: _IntOrPair = 0,
+    dilate: _IntOrPair = 1,
+    cover_all: bool = False,
+) -> chainer.Variable:
+    """:func:`chainer.functions.dilated_convolution_2d`. The shapes are a convolution's."""
+    return convolution_2d(x, W, b, stride, pad, cover_all, dilate=dilate)
+
+
+def depthwise_convolution_2d(
+    x: _Input, W: _Input, b: _Input = None, stride: _IntOrPair = 1, pad: _IntOrPair = 0
+) -> chainer.Variable:
+    """:func:`chainer.functions.depthwise_convolution_2d`.
+
+    ``W`` is (multiplier, in, kh, kw). Input channel ``c`` makes the ``multiplier`` output channels
+    from ``c * multiplier`` on.
+    """
+    multiplier, channels, *kernel = W.shape
+    by_channel = chainer.functions.swapaxes(W, 0, 1).reshape(channels * multiplier, 1, *kernel)
+    return convolution_2d(x, by_channel, b, stride, pad, groups=channels)

@@ -1,0 +1,70 @@
+"""Each link replaces only ``forward``, so parameters and snapshots are Chainer's own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import chainer
+import chainer.links as L
+
+from chainer_ub import functions
+from chainer_ub.functions._context import running
+
+
+def _initialized(link: chainer.Link, x: Any) -> Any:
+    if link.W.raw_array is None:
+        link._initialize_params(x.shape[1])
+    return link.W
+
+
+class Convolution2D(L.Convolution2D):
+    """:class:`chainer.links.Convolution2D`, run as planned micro-batches.
+
+    >>> import numpy
+    >>> Convolution2D(None, 16, ksize=3, pad=1)(numpy.ones((8, 3, 32, 32), "f")).shape
+    (8, 16, 32, 32)
+    """
+
+    def forward(self, x: Any) -> chainer.Variable:
+        options = {"dilate": self.dilate, "groups": self.groups, "cudnn_fast": self.cudnn_fast}
+        with running(self):
+            W = _initialized(self, x)
+            return functions.convolution_2d(x, W, self.b, self.stride, self.pad, **options)
+
+
+class Deconvolution2D(L.Deconvolution2D):
+    """:class:`chainer.links.Deconvolution2D`, run as planned micro-batches."""
+
+    def forward(self, x: Any) -> chainer.Variable:
+        options = {"outsize": self.outsize, "dilate": self.dilate, "groups": self.groups}
+        with running(self):
+            W = _initialized(self, x)
+            return functions.deconvolution_2d(x, W, self.b, self.stride, self.pad, **options)
+
+
+class DilatedConvolution2D(L.DilatedConvolution2D):
+    """:class:`chainer.links.DilatedConvolution2D`, run as planned micro-batches."""
+
+    def forward(self, x: Any) -> chainer.Variable:
+        with running(self):
+            W = _initialized(self, x)
+            return functions.dilated_convolution_2d(
+                x, W, self.b, self.stride, self.pad, self.dilate
+            )
+
+
+class DepthwiseConvolution2D(L.DepthwiseConvolution2D):
+    """:class:`chainer.links.DepthwiseConvolution2D`, run as planned micro-batches."""
+
+    def forward(self, x: Any) -> chainer.Variable:
+        with running(self):
+            W = _initialized(self, x)
+            return functions.depthwise_convolution_2d(x, W, self.b, self.stride, self.pad)
+
+
+REPLACEMENTS: dict[type, type] = {
+    L.Convolution2D: Convolution2D,
+    L.Deconvolution2D: Deconvolution2D,
+    L.DilatedConvolution2D: DilatedConvolution2D,
+    L.DepthwiseConvolution2D: DepthwiseConvolution2D,
+}
