@@ -38,8 +38,10 @@ in PIP_FIND_LINKS, and install again. See docs/install.rst.
 
 
 def _pip(*args: str | Path) -> None:
+    # These name our build backend, and would send the inner pip there for Chainer's.
+    ours = ("_PYPROJECT_HOOKS_", "PEP517_")
     environment = {
-        **os.environ,
+        **{name: value for name, value in os.environ.items() if not name.startswith(ours)},
         **installer_options.as_pip_environment(),
         "CHAINER_BUILD_CHAINERX": "0",
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",

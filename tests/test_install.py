@@ -104,7 +104,7 @@ def environment(tmp_path):
 @pytest.fixture(scope="module")
 def tools(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tools")
-    run(sys.executable, "-m", "pip", "install", "--target", folder, "uv")
+    run(sys.executable, "-m", "pip", "install", "--target", folder, "uv", "pip")
     return folder / "bin"
 
 
@@ -123,6 +123,12 @@ def test_editable_install_survives_losing_its_source(source, environment):
     assert run(environment.python, "-c", "pass") == ""
     environment.pip("uninstall", "-y", "chainer_ub")
     environment.assert_clean()
+
+
+def test_newest_pip(source, environment, tools):
+    options = ["--python", environment.python, "install", "--no-deps", "."]
+    run(sys.executable, tools.parent / "pip" / "__pip-runner__.py", *options, cwd=source)
+    environment.assert_works()
 
 
 def test_git_url(source, environment):
