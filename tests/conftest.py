@@ -1,0 +1,40 @@
+import chainer
+import hypothesis
+import pytest
+
+from chainer_ub.convolution import runtime
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def database_path(tmp_path, monkeypatch):
+    """Every test starts with no plans and an empty database of its own."""
+    path = tmp_path / "cache" / "measurements.sqlite"
+    monkeypatch.setenv("CHAINER_UB_CACHE", str(path))
+    monkeypatch.setattr(runtime, "shared", runtime.Runtime())
+    monkeypatch.setattr(chainer.global_config, "ub_show_tuning", False)
+    return path
+
+
+@pytest.fixture
+def timed(monkeypatch):
+    """The (task, setup) pairs that the tuner has timed."""
+    from chainer_ub.convolution import timing
+
+    calls, original = [], timing._time
+
+    def record(engine, task, setup, *rest):
+        calls.append((task, setup))
+        return original(engine, task, setup, *rest)
+
+    monkeypatch.setattr(timing, "_time", record)
+    return calls

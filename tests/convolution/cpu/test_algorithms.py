@@ -1,0 +1,101 @@
+"""Every algorithm, pass, type and instruction set against stock Chainer."""
+
+import shutil
+import subprocess
+
+import numpy
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ROOT, assert_close, pass_case, problems, random, run_python, square
+
+from chainer_ub.convolution import executor
+from chainer_ub.convolution.cpu import native
+from chainer_ub.convolution.cpu.engine import CpuEngine
+from chainer_ub.convolution.executor import Setup
+from chainer_ub.convolution.problem import Pass, Task
+
+SHAPES = {
+    "pointwise": problems(kernels=[1], strides=[1], pads=[0]),
+    "winograd": problems(kernels=[3], strides=[1], dilates=[1], least=4),
+    "im2col": problems(),
+    "direct": problems(),
+    "reference": problems(),
+}
+
+
+def check(engine, name, problem, kind, dtype, size, repeats=2):
+    task = Task(problem, kind, dtype)
+    operands, expected = pass_case(problem, kind, size * repeats, dtype)
+    before = [None if array is None else array.copy() for array in operands]
+    executor.run_once(engine, task, Setup(engine.algorithm(task, name), size), operands)
+    assert_close(operands[kind], expected)
+    for index in {0, 1, 2, 3} - {kind}:
+        assert numpy.array_equal(operands[index], before[index])
+
+
+@pytest.mark.parametrize("isa", native.instruction_sets())
+@pytest.mark.parametrize("kind", Pass, ids=str)
+@pytest.mark.parametrize("name", SHAPES)
+@settings(max_examples=40)
+@given(data=st.data())
+def test_matches_stock(name, kind, isa, data):
+    engine = CpuEngine(isa, threads=data.draw(st.sampled_from([1, 2, 3, 6])))
+    dtype = data.draw(st.sampled_from(["float32", "float64"]))
+    check(engine, name, data.draw(SHAPES[name]), kind, dtype, data.draw(st.integers(1, 3)))
+
+
+@pytest.mark.parametrize("kind", Pass, ids=str)
+@pytest.mark.parametrize(
+    ("name", "problem", "size", "repeats"),
+    [
+        *((name, square(512, 128, 7, 3, pad=1), 2, 2) for name in ("winograd", "im2col", "direct")),
+        *((name, square(4, 4, 56, 3, pad=1), 8, 12) for name in ("winograd", "im2col", "direct")),
+        ("direct", square(64, 64, 28, 3, groups=64, pad=1), 4, 1),
+        ("direct", square(3, 16, 99, 11, stride=4), 1, 1),
+        ("pointwise", square(512, 300, 9, 1), 3, 1),
+    ],
+    ids=str,
+)
+def test_long_sums_and_large_filters(name, problem, size, repeats, kind):
+    engine = CpuEngine(native.instruction_sets()[-1], threads=2)
+    check(engine, name, problem, kind, "float32", size, repeats)
+
+
+@pytest.mark.parametrize("isa", native.instruction_sets())
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("shape", [(3, 5, 1, 1), (2, 3, 7, 9), (40, 2, 101, 101), (0, 2, 3, 3)])
+def test_channel_sums(isa, dtype, shape):
+    images = random(*shape, dtype=dtype) + 0.125
+    expected = images.astype("d").sum(axis=(0, 2, 3))
+    engine = CpuEngine(isa, threads=2)
+    assert_close(engine.sum_channels(images), expected)
+    assert_close(engine.sum_channels(numpy.asfortranarray(images)), expected)
+
+
+WIDE_VECTORS = """
+#include "jobs.h"
+#define ISA avx512
+#define VECTOR_BYTES 64
+#define VECTOR_REGISTERS 32
+#define IN_REGISTER(v) (void)(v)
+#include "kernels.h"
+EXPORT int ub_instruction_level(void) { return 2; }
+"""
+
+
+@pytest.mark.skipif("avx512" in native.instruction_sets(), reason="the real kernels are tested")
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_avx512_source_on_an_older_processor(tmp_path):
+    """The compiler splits the 64-byte vectors, which leaves their logic to be checked."""
+    sources, library = ROOT / "chainer_ub/convolution/cpu", tmp_path / "wide.so"
+    (tmp_path / "wide.c").write_text(WIDE_VECTORS)
+    flags = "-O1", "-w", "-shared", "-fPIC", "-pthread", f"-I{sources}", f"-o{library}"
+    subprocess.run(["cc", *flags, tmp_path / "wide.c", sources / "pool.c"], check=True, timeout=200)
+    arguments = [__file__, "-q", "-k", "avx512 and not source and not reference"]
+    result = run_python(
+        "-c",
+        "import pytest, sys; from chainer_ub.convolution.cpu import native\n"
+        f"native.library_path = lambda: {str(library)!r}; sys.exit(pytest.main({arguments}))",
+    )
+    assert "24 passed" in result.stdout
