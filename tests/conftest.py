@@ -38,3 +38,9 @@ def timed(monkeypatch):
 
     monkeypatch.setattr(timing, "_time", record)
     return calls
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-cuda", action="store_true", help="fail, not skip, without CuPy and cuDNN"
+    )

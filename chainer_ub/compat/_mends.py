@@ -9,6 +9,8 @@ _PKG_RESOURCES = Mend(
     {"import pkg_resources": "from chainer_ub.compat import _requirements as pkg_resources"}
 )
 _FLOAT_EPS = Mend({"self.eps = eps\n": "self.eps = float(eps)\n"})
+# CuPy 14 moved float16 out of the header that every kernel gets.
+_FLOAT16_HEADER = "#if __has_include(<cupy/float16.cuh>)\n#include <cupy/float16.cuh>\n#endif\n"
 
 MENDS = {
     # The checks need two removed modules, and warn of any CuPy after 7 and of macOS's own BLAS.
@@ -30,11 +32,26 @@ MENDS = {
         }
     ),
     "chainer.functions.array.resize_images": Mend({"numpy.float)": "numpy.float64)"}),
-    "chainer.backends.cuda": Mend({"time.clock()": "time.perf_counter()"}),
+    "chainer.backends.cuda": Mend(
+        {
+            "time.clock()": "time.perf_counter()",
+            # It asks for a CuPy with cuDNN, and CuPy 14 has none; our layers call cuDNN themselves.
+            "if (not cudnn_enabled and\n": "if (_cupy_major < 14 and not cudnn_enabled and\n",
+        }
+    ),
+    "chainer.training.updaters.multiprocess_parallel_updater": Mend(
+        {
+            f"'{name}',\n": f"'{name}', preamble={_FLOAT16_HEADER!r},\n"
+            for name in ("_memcpy_gather", "_memcpy_scatter")
+        }
+    ),
     "chainer.iterators.multiprocess_iterator": Mend({".setDaemon(True)": ".daemon = True"}),
     # What NumPy 2 and SciPy now refuse, or return in another form.
     "chainermn.communicators._memory_utility": Mend(
-        {"xp.array(v, copy=False, dtype=transfer_dtype)": "v.astype(transfer_dtype)"}
+        {
+            "xp.array(v, copy=False, dtype=transfer_dtype)": "v.astype(transfer_dtype)",
+            "chainer.cuda.raw(r'''": f"chainer.cuda.raw({_FLOAT16_HEADER!r} r'''",
+        }
     ),
     "chainermn.iterators.multi_node_iterator": Mend({"int(_size)": "int(_size.item())"}),
     "chainer.distributions.categorical": Mend({"[mg + [": "[list(mg) + ["}),
@@ -50,9 +67,10 @@ MENDS = {
     ),
     "chainer.variable": Mend(
         {
+            "None if gv is None else gv.array\n": "None if gv is None else gv.raw_array\n",
             "getattr(array, 'device', 'CPU')": (
                 "'CPU' if xp is numpy else getattr(array, 'device', 'CPU')"
-            )
+            ),
         }
     ),
     # NumPy 2's scalars: a narrow one is no longer widened, and a wide one widens an array.

@@ -40,7 +40,8 @@ def split(task: Task, count: int) -> Bands:
     halo = (rows.span - 1) // rows.stride if task.kind is Pass.BACKWARD_DATA else 0
     out = height + halo
     band = rows._replace(size=max(rows.reach(out), out * rows.stride), out=out, pad=0)
-    return Bands(task._replace(problem=task.problem._replace(rows=band)), covered[::height], halo)
+    inner = task._replace(problem=task.problem._replace(rows=band), staged=(True, False, True))
+    return Bands(inner, covered[::height], halo)
 
 
 def _overlap(image: Array, top: int, band: Array) -> tuple[slice, slice]:

@@ -41,7 +41,7 @@ class Record:
     """What is known of one family of tasks on one engine."""
 
     timings: dict[tuple[str, int, int], Timing | None] = field(default_factory=dict)
-    """By algorithm, size and bands. None marks what the tuner chose not to measure."""
+    """By algorithm, size and bands. None marks what was passed over; infinity, what was refused."""
     errors: dict[str, float] = field(default_factory=dict)
     """Each algorithm's relative error against the reference."""
 
@@ -98,6 +98,13 @@ class Database:
                 self._write((engine, task))
         except (sqlite3.Error, OSError) as error:
             self._give_up("write", error)
+
+    def merge(self, engine: str, task: str, other: Record) -> None:
+        """Takes in another process's record. Its entries win, so that all plan alike."""
+        record = self.record(engine, task)
+        record.timings.update(other.timings)
+        record.errors.update(other.errors)
+        self.save(engine, task)
 
     def _connect(self) -> closing[sqlite3.Connection]:
         return closing(sqlite3.connect(self.path, _LOCK_TIMEOUT_SECONDS, isolation_level=None))

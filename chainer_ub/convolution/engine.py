@@ -13,8 +13,17 @@ Kernel = Callable[[Array, Array], None]
 """Runs one micro-batch, given its dense ``x`` and ``y``."""
 
 
+_TOLERANCE = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
+
+
 class Algorithm(abc.ABC):
     name: str
+    is_speculative = False
+    """Whether failing the comparison is to be expected, and so deserves no warning."""
+
+    def tolerance(self, task: Task) -> float:
+        """The relative error against the reference up to which it is trusted."""
+        return _TOLERANCE[task.dtype]
 
     @abc.abstractmethod
     def buffers(self, task: Task, size: int) -> Sequence[int] | None:
@@ -41,9 +50,16 @@ class Algorithm(abc.ABC):
 
 
 class Engine(abc.ABC):
+    name: str
     xp: ModuleType
     key: str
     """Names all that measurements depend on: hardware, libraries, threads."""
+    probe_values: int
+    """How large an image, counted as its im2col, is cheap enough to compare with the reference."""
+    is_erratic = False
+    """Whether an algorithm that is slow on a few images may yet win on the whole batch."""
+    remark = ""
+    """Why the first tier is empty, if it is."""
 
     @abc.abstractmethod
     def task(self, problem: Problem, kind: Pass, operands: Operands) -> Task:
@@ -64,6 +80,9 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def sum_channels(self, images: Array) -> Array:
         """The sum over all but the channel axis, without the rounding of a narrow type."""
+
+    def __deepcopy__(self, memo: object) -> Engine:
+        return self  # A copied model may hold a graph, whose nodes hold their engine.
 
     def algorithm(self, task: Task, name: str) -> Algorithm:
         return next(each for tier in self.tiers(task) for each in tier if each.name == name)

@@ -13,6 +13,10 @@ class WorkspaceLimitError(ValueError):
         self.least = least
 
 
+class Refusal(RuntimeError):
+    """A library declined one call and remains usable, so another algorithm may be tried."""
+
+
 def format_bytes(count: int) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if count >= scale:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from chainer_ub.convolution import bands
 from chainer_ub.convolution.engine import Algorithm, Engine
-from chainer_ub.convolution.planner import Plan
-from chainer_ub.convolution.problem import Array, Operands, Pass, Shape, Task, ceil_div
+from chainer_ub.convolution.planner import Option, Plan
+from chainer_ub.convolution.problem import Array, Operands, Pass, Task, ceil_div
 
 ALIGNMENT = 256
 
@@ -21,6 +21,16 @@ class Setup(NamedTuple):
     algorithm: Algorithm
     size: int
     bands: int = 1
+    alone: bool = False
+
+    @classmethod
+    def of(cls, engine: Engine, task: Task, option: Option, batch: int) -> Setup:
+        algorithm = engine.algorithm(task, option.algorithm)
+        return cls(algorithm, option.size, option.bands, (option.size, option.bands) == (batch, 1))
+
+    @property
+    def key(self) -> tuple[str, int, int]:
+        return self.algorithm.name, self.size, self.bands
 
 
 def _aligned(size: int) -> int:
@@ -31,10 +41,17 @@ def _filter_bytes(task: Task) -> int:
     return task.problem.weights * task.itemsize if task.staged[1] else 0
 
 
+def _inner(task: Task, setup: Setup) -> tuple[bands.Bands | None, Task]:
+    """The bands, if any, and the task as the algorithm sees it."""
+    if setup.bands > 1:
+        split = bands.split(task, setup.bands)
+        return split, split.task
+    return None, task._replace(alone=True) if setup.alone else task
+
+
 def _buffer_sizes(task: Task, setup: Setup) -> list[int] | None:
     """In the order of the workspace: the copies of w, x and y, then the algorithm's own."""
-    split = setup.bands > 1
-    inner = bands.split(task, setup.bands).task if split else task
+    split, inner = _inner(task, setup)
     own = setup.algorithm.buffers(inner, setup.size)
     if own is None:
         return None
@@ -48,17 +65,13 @@ def workspace_bytes(task: Task, setup: Setup) -> int | None:
     return None if sizes is None else sum(map(_aligned, sizes))
 
 
-def _dense(task: Task, memory: Array, shape: Shape) -> Array:
-    return memory.view(task.dtype).reshape(shape)
-
-
 @contextmanager
 def staged_filter(task: Task, operands: Operands, memory: Array) -> Iterator[Operands]:
     """Gives the filter and bias the task's type. A gradient is rounded once, at the end."""
     x, w, y, bias = operands
     if bias is not None:
         bias = bias.astype(task.dtype, order="C", copy=not bias.flags.c_contiguous)
-    copy = _dense(task, memory[: _filter_bytes(task)], w.shape) if task.staged[1] else w
+    copy = task.dense(memory[: _filter_bytes(task)], w.shape) if task.staged[1] else w
     if copy is not w and task.kind is not Pass.BACKWARD_FILTER:
         copy[...] = w
     yield Operands(x, copy, y, bias)
@@ -78,11 +91,10 @@ def micro_batches(
     if offset > len(memory):
         raise RuntimeError(f"{setup.algorithm.name} needs more workspace than its plan gave it")
     _, x_memory, y_memory, *own = buffers
-    split = bands.split(task, setup.bands) if setup.bands > 1 else None
-    inner = split.task if split else task
+    split, inner = _inner(task, setup)
     (x, w, y, bias), size, kind = operands, setup.size, task.kind
-    x_copy = _dense(task, x_memory, inner.problem.x_shape(size)) if len(x_memory) else None
-    y_copy = _dense(task, y_memory, inner.problem.y_shape(size)) if len(y_memory) else None
+    x_copy = task.dense(x_memory, inner.problem.x_shape(size)) if len(x_memory) else None
+    y_copy = task.dense(y_memory, inner.problem.y_shape(size)) if len(y_memory) else None
 
     with setup.algorithm.open(inner, size, w, bias, own, accumulate) as kernel:
 
@@ -111,8 +123,9 @@ def execute(engine: Engine, task: Task, plan: Plan, operands: Operands, limit: i
         staged_filter(task, operands, memory) as staged,
     ):
         done = 0
-        for option, repeats in plan.segments:
-            setup = Setup(engine.algorithm(task, option.algorithm), option.size, option.bands)
+        # With the roundest sizes first, each micro-batch starts as well aligned as its size is.
+        for option, repeats in sorted(plan.segments, key=lambda s: -math.gcd(s.option.size, 16)):
+            setup = Setup.of(engine, task, option, len(operands.x))
             with micro_batches(task, setup, staged, memory, accumulate=done > 0) as run:
                 for _ in range(repeats):
                     run(done)

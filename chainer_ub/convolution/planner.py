@@ -7,7 +7,7 @@ The method is from Oyama et al., "Accelerating Deep Learning Frameworks with Mic
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy
@@ -23,6 +23,10 @@ class Option(NamedTuple):
     setup: float = 0.0
     bands: int = 1
 
+    @property
+    def key(self) -> tuple[str, int, int]:
+        return self.algorithm, self.size, self.bands
+
 
 class Segment(NamedTuple):
     option: Option
@@ -35,6 +39,13 @@ class Plan(NamedTuple):
     workspace: int
 
 
+class _Table(NamedTuple):
+    """The best plan for each number of images."""
+
+    seconds: list[float]
+    segments: list[tuple[Segment, ...]]
+
+
 def micro_batch_sizes(policy: str, batch: int) -> list[int]:
     if policy == "all":
         return list(range(1, batch + 1))
@@ -45,15 +56,9 @@ def micro_batch_sizes(policy: str, batch: int) -> list[int]:
     raise ValueError(f"unknown batch policy {policy!r}")
 
 
-def pareto_front(options: Iterable[Option], batch: int) -> list[Plan]:
-    """The plans that no other beats in both time and workspace, smallest workspace first.
-
-    A plan's workspace is its largest option's. So options join the recurrence in order of
-    workspace, and each that shortens the whole batch adds a point.
-    """
-    seconds = [0.0] + [math.inf] * batch
-    segments: list[tuple[Segment, ...]] = [()] * (batch + 1)
-    front: list[Plan] = []
+def _recurrence(options: Iterable[Option], batch: int) -> Iterator[tuple[int, _Table]]:
+    """Admits options in order of workspace. Yields each one's, with the best plans so far."""
+    table = seconds, segments = _Table([0.0] + [math.inf] * batch, [()] * (batch + 1))
     for option in sorted(options, key=lambda option: (option.workspace, option)):
         size = option.size
         for residue in range(min(size, batch - size + 1)):
@@ -67,11 +72,50 @@ def pareto_front(options: Iterable[Option], batch: int) -> list[Plan]:
                 if running < seconds[images]:
                     seconds[images] = running
                     segments[images] = (*segments[start], Segment(option, (images - start) // size))
+        yield option.workspace, table
+
+
+def pareto_front(options: Iterable[Option], batch: int) -> list[Plan]:
+    """The plans that no other beats in both time and workspace, smallest workspace first.
+
+    A plan's workspace is its largest option's, so each option that shortens the batch adds a point.
+    """
+    front: list[Plan] = []
+    for workspace, (seconds, segments) in _recurrence(options, batch):
         if seconds[batch] < (front[-1].seconds if front else math.inf):
-            if front and front[-1].workspace == option.workspace:
+            if front and front[-1].workspace == workspace:
                 front.pop()
-            front.append(Plan(segments[batch], seconds[batch], option.workspace))
+            front.append(Plan(segments[batch], seconds[batch], workspace))
     return front
+
+
+def seconds_by_batch(options: Iterable[Option], most: int) -> list[float]:
+    """WR's time for each batch from 0 to ``most``; infinite where the sizes cannot add up."""
+    tables = [table for _, table in _recurrence(options, most)]
+    return tables[-1].seconds if tables else [0.0] + [math.inf] * most
+
+
+def balance(curves: Sequence[Sequence[float]], batch: int) -> list[int]:
+    """Each device's images, at least one, so that the last finishes soonest.
+
+    ``curves[d][b]`` is device ``d``'s time for ``b`` images. It need not rise with ``b``.
+    """
+    finish = numpy.array([0.0] + [math.inf] * batch)  # Of the devices so far, by their images.
+    taken = []
+    for curve in curves:
+        share, later = numpy.zeros(batch + 1, int), numpy.full(batch + 1, math.inf)
+        for images in range(1, batch + 1):
+            candidate = numpy.maximum(finish[: batch + 1 - images], curve[images])
+            share[images:][candidate < later[images:]] = images
+            numpy.minimum(later[images:], candidate, out=later[images:])
+        finish = later
+        taken.append(share)
+    if math.isinf(finish[batch]):
+        raise ValueError(f"a batch of {batch} cannot be divided among {len(curves)} devices")
+    shares: list[int] = []
+    for share in reversed(taken):
+        shares.insert(0, int(share[batch - sum(shares)]))
+    return shares
 
 
 def _ends_in(segments: tuple[Segment, ...], option: Option) -> bool:

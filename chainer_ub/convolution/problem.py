@@ -50,6 +50,9 @@ class Problem(NamedTuple):
     def y_shape(self, images: int) -> Shape:
         return images, self.out_channels, self.rows.out, self.columns.out
 
+    def shapes(self, images: int) -> tuple[Shape, Shape, Shape]:
+        return self.x_shape(images), self.w_shape, self.y_shape(images)
+
     @property
     def w_shape(self) -> Shape:
         return self.out_channels, self.group_in, self.rows.kernel, self.columns.kernel
@@ -129,10 +132,21 @@ class Task(NamedTuple):
     """The type that the algorithm sees."""
     staged: tuple[bool, bool, bool] = (False, False, False)
     """Which of x, w and y go through a copy in the workspace, for their type or strides."""
+    channels_last: bool = False
+    """How dense arrays lie in memory. Their axes are in the usual order all the same."""
+    alone: bool = False
+    """Set for an algorithm whose one micro-batch is the whole pass."""
 
     @property
     def itemsize(self) -> int:
         return {"float16": 2, "float32": 4, "float64": 8}[self.dtype]
+
+    def dense(self, memory: Array, shape: Shape) -> Array:
+        """Bytes, seen as an array of the task's type and layout."""
+        n, c, h, w = shape
+        if self.channels_last:
+            return memory.view(self.dtype).reshape(n, h, w, c).transpose(0, 3, 1, 2)
+        return memory.view(self.dtype).reshape(shape)
 
     @property
     def family(self) -> str:
@@ -141,5 +155,5 @@ class Task(NamedTuple):
         copies = "".join(name for name, copied in zip("xwy", self.staged, strict=True) if copied)
         return (
             f"{self.kind!s}; {self.problem.describe_filter()}; {self.dtype}; "
-            f"area {area}; staged {copies or 'none'}"
+            f"area {area}; staged {copies or 'none'}{'; channels last' * self.channels_last}"
         )

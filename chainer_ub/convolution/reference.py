@@ -30,24 +30,58 @@ def _windows(problem: Problem, x: Array, columns: Array) -> Iterator[tuple[Array
         yield x[:, :, in_y, in_x].swapaxes(0, 1), columns[:, i, j, :, out_y, out_x]
 
 
+def _wide(task: Task) -> tuple[str, int]:
+    return ("float32", 4) if task.dtype == "float16" else (task.dtype, task.itemsize)
+
+
+def wide_sums_bytes(task: Task) -> int:
+    """Room for a float16 filter gradient's sum, which would round at every micro-batch."""
+    is_needed = task.dtype == "float16" and task.kind is Pass.BACKWARD_FILTER and not task.alone
+    return 4 * task.problem.weights * is_needed
+
+
+@contextmanager
+def wide_sums(task: Task, w: Array, buffer: Array, accumulate: bool) -> Iterator[Array]:
+    """The array to add filter gradients to: ``w``, or a float32 stand-in in ``buffer``."""
+    sums = task._replace(dtype="float32").dense(buffer, w.shape) if len(buffer) else w
+    if not accumulate:
+        sums.fill(0)
+    elif sums is not w:
+        sums[...] = w
+    yield sums
+    if sums is not w:
+        w[...] = sums
+
+
 class Reference(Algorithm):
+    """It reads any type and strides. Products get dense operands, which CuPy would else copy."""
+
     name = "reference"
 
     def __init__(self, xp: ModuleType) -> None:
         self.xp = xp
 
-    def buffers(self, task: Task, size: int) -> Sequence[int]:
-        p = task.problem
-        counts = (
-            p.in_channels * p.taps * size * p.positions,
-            p.out_channels * size * p.positions,
-            p.weights if task.kind is Pass.BACKWARD_FILTER else 0,
-        )
-        return [count * task.itemsize for count in counts]
+    def buffers(self, task: Task, size: int) -> Sequence[int] | None:
+        p, itemsize = task.problem, _wide(task)[1]
+        columns = size * p.positions
+        if columns >= 2**31:  # BLAS counts in 32 bits.
+            return None
+        counts = p.in_channels * p.taps * columns, p.out_channels * columns, p.weights
+        return [*(count * itemsize for count in counts), wide_sums_bytes(task)]
 
     def model(self, task: Task, size: int) -> tuple[float, float]:
         p = task.problem
         return 0.0, 1e-5 * p.taps + p.weights * (size * p.positions + 32) * 5e-11
+
+    def unfold(self, problem: Problem, x: Array, columns: Array) -> None:
+        columns.fill(0)
+        for image, column in _windows(problem, x, columns):
+            column[...] = image
+
+    def fold(self, problem: Problem, x: Array, columns: Array) -> None:
+        x.fill(0)
+        for image, column in _windows(problem, x, columns):
+            image += column
 
     @contextmanager
     def open(
@@ -60,37 +94,50 @@ class Reference(Algorithm):
         accumulate: bool,
     ) -> Iterator[Kernel]:
         p, matmul = task.problem, self.xp.matmul
-        columns, flat_y, partial = (buffer.view(task.dtype) for buffer in buffers)
+        columns, flat_y, flat_w = (buffer.view(_wide(task)[0]) for buffer in buffers[:3])
         columns = columns.reshape(p.groups, p.terms, -1)
-        flat_y = flat_y.reshape(p.groups, p.group_out, -1)
-        as_images = flat_y.reshape(-1, size, p.rows.out, p.columns.out).swapaxes(0, 1)
-        w = w.reshape(p.groups, p.group_out, p.terms)
-        offset = 0 if bias is None else bias.reshape(-1, 1, 1)
-
-        def unfold(x: Array) -> None:
-            for image, column in _windows(p, x, columns):
-                column[...] = image
+        plane, kernel = (p.rows.out, p.columns.out), p.w_shape[2:]
+        # Each matrix, and the same memory seen as its array with the groups on an axis.
+        if task.kind is Pass.BACKWARD_FILTER:
+            flat_y = flat_y.reshape(p.groups, -1, p.group_out)
+            as_y = flat_y.reshape(p.groups, size, *plane, -1).transpose(1, 0, 4, 2, 3)
+        else:
+            flat_y = flat_y.reshape(p.groups, p.group_out, -1)
+            as_y = flat_y.reshape(p.groups, -1, size, *plane).transpose(2, 0, 1, 3, 4)
+        if task.kind is Pass.FORWARD:
+            flat_w = flat_w.reshape(p.groups, p.group_out, p.terms)
+            as_w = flat_w.reshape(p.groups, p.group_out, -1, *kernel)
+        else:
+            flat_w = flat_w.reshape(p.groups, p.terms, p.group_out)
+            as_w = flat_w.reshape(p.groups, -1, *kernel, p.group_out).transpose(0, 4, 1, 2, 3)
 
         def forward(x: Array, y: Array) -> None:
-            unfold(x)
-            matmul(w, columns, out=flat_y)
-            y[...] = as_images
-            y += offset
+            self.unfold(p, x, columns)
+            matmul(flat_w, columns, out=flat_y)
+            y.reshape(as_y.shape)[...] = as_y  # Splitting an axis never copies.
+            add_bias(y, bias)
 
         def backward_data(x: Array, y: Array) -> None:
-            as_images[...] = y
-            matmul(w.swapaxes(1, 2), flat_y, out=columns)
-            x[...] = offset
-            for image, column in _windows(p, x, columns):
-                image += column
+            as_y[...] = y.reshape(as_y.shape)
+            matmul(flat_w, flat_y, out=columns)
+            self.fold(p, x, columns)
+            add_bias(x, bias)
 
         def backward_filter(x: Array, y: Array) -> None:
-            unfold(x)
-            as_images[...] = y
-            w[...] += matmul(flat_y, columns.swapaxes(1, 2), out=partial.reshape(w.shape))
+            self.unfold(p, x, columns)
+            as_y[...] = y.reshape(as_y.shape)
+            matmul(columns, flat_y, out=flat_w)
+            self.xp.add(grouped, as_w, out=grouped)
 
-        if task.kind is not Pass.BACKWARD_DATA:
-            columns.fill(0)  # The padding, which unfold leaves alone.
-        if task.kind is Pass.BACKWARD_FILTER and not accumulate:
-            w.fill(0)
-        yield (backward_data, backward_filter, forward)[task.kind]
+        if task.kind is Pass.BACKWARD_FILTER:
+            with wide_sums(task, w, buffers[3], accumulate) as sums:
+                grouped = sums.reshape(as_w.shape)
+                yield backward_filter
+        else:
+            as_w[...] = w.reshape(as_w.shape)
+            yield forward if task.kind is Pass.FORWARD else backward_data
+
+
+def add_bias(images: Array, bias: Array | None) -> None:
+    if bias is not None:
+        images += bias.reshape(-1, 1, 1)

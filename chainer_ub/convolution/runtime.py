@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Hashable
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple, NoReturn, TypeVar
 
-from chainer_ub.convolution import database, executor
+from chainer_ub.convolution import executor
+from chainer_ub.convolution.database import Database, default_path
 from chainer_ub.convolution.division import Demand, Divider
 from chainer_ub.convolution.engine import Engine
-from chainer_ub.convolution.errors import WorkspaceLimitError, format_bytes
+from chainer_ub.convolution.errors import Refusal, WorkspaceLimitError, format_bytes
 from chainer_ub.convolution.planner import Option, Plan, fastest_plan, pareto_front
 from chainer_ub.convolution.problem import Operands, Pass, Problem, Task
 from chainer_ub.convolution.tuner import Settings, Tuner
@@ -31,6 +34,18 @@ class Caller(NamedTuple):
     is_inference: bool = False
 
 
+class Call(NamedTuple):
+    engine: Engine
+    task: Task
+    batch: int
+    settings: Settings
+    caller: Caller
+
+    @property
+    def subject(self) -> str:
+        return f"{self.caller.name or 'convolution'} ({self.task.problem})"
+
+
 class Entry(NamedTuple):
     """A plan in use, as ``explain`` shows it."""
 
@@ -40,22 +55,35 @@ class Entry(NamedTuple):
     plan: Plan
     settings: Settings
     is_divided: bool
+    remark: str
 
 
-def _remember(memory: dict[_Key, _Value], key: _Key, value: _Value) -> None:
+@dataclass
+class _Choices:
+    tuner: Tuner
+    options: list[Option]
+    plans: dict[int | None, Plan] = field(default_factory=dict)
+    """By WD's share."""
+
+
+class _Tracing(threading.local):
+    calls: list[Call] | None = None
+    """While this is a list, passes are added to it and write zeros."""
+
+
+tracing = _Tracing()
+
+
+def _remember(memory: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
     memory[key] = value
     if len(memory) > _REMEMBERED:
         del memory[next(iter(memory))]
-
-
-def _subject(name: str, task: Task) -> str:
-    return f"{name or 'convolution'} ({task.problem})"
+    return value
 
 
 def _check_shapes(problem: Problem, kind: Pass, operands: Operands) -> None:
     """The kernels trust these, and Chainer's own checks can be turned off."""
-    images, written = len(operands.x), operands[kind].shape
-    wanted = problem.x_shape(images), problem.w_shape, problem.y_shape(images), written[1:2]
+    wanted = *problem.shapes(len(operands.x)), operands[kind].shape[1:2]
     for name, array, shape in zip(("x", "W", "y", "b"), operands, wanted, strict=True):
         if array is not None and array.shape != shape:
             raise ValueError(
@@ -67,10 +95,17 @@ class Runtime:
     def __init__(self) -> None:
         self.entries: dict[Hashable, Entry] = {}
         self.lock = threading.RLock()
-        self._options: dict[Hashable, list[Option]] = {}
-        self._plans: dict[Hashable, Plan] = {}
+        self._choices: dict[Hashable, _Choices] = {}
+        self._precedents: dict[Hashable, tuple[Plan, str]] = {}
         self._dividers: dict[Hashable, Divider] = {}
-        self._database: database.Database | None = None
+        self._database: Database | None = None
+
+    @property
+    def database(self) -> Database:
+        path = default_path().absolute()
+        if self._database is None or self._database.path != path:
+            self._database = Database(path)
+        return self._database
 
     def run(
         self,
@@ -87,81 +122,100 @@ class Runtime:
             bias = operands.bias
             operands[kind][...] = 0 if bias is None else bias.reshape(-1, 1, 1)
             return
-        task, batch = engine.task(problem, kind, operands), len(operands.x)
-        limit = settings.limit if settings.total is None else settings.total
-        key = engine.key, task, batch, settings
+        call = Call(engine, engine.task(problem, kind, operands), len(operands.x), settings, caller)
+        if tracing.calls is not None:
+            tracing.calls.append(call)
+            operands[kind].fill(0)
+            return
         with self.lock:
-            options = self._options.get(key)
-            if options is None:
-                options = self._find_options(engine, task, operands, settings, limit, caller)
-                _remember(self._options, key, options)
-            share = None
-            if settings.total is not None:
-                share = self._share(engine, task, batch, options, settings, caller)
-            plan = self._plans.get((key, share))
-            if plan is None:
-                # A share fitted to another image size may be too small for this one.
-                plan = fastest_plan(options, batch, limit if share is None else share)
-                plan = plan or pareto_front(options, batch)[0]
-                _remember(self._plans, (key, share), plan)
-            entry = Entry(caller.name, task, batch, plan, settings, share is not None)
-            _remember(self.entries, (caller.name, task, batch), entry)
-        executor.execute(engine, task, plan, operands, limit)
+            choices = self._choices.get(call[:4]) or self._choose(call, operands)
+            share = self._share(call, choices.options)
+        while True:
+            with self.lock:
+                plan = self._plan(call, choices, share)
+            try:
+                return executor.execute(engine, call.task, plan, operands, choices.tuner.limit)
+            except (MemoryError, Refusal) as error:
+                # The plan was measured with more memory free, or for a neighbouring shape.
+                if isinstance(error, MemoryError) and plan.workspace:
+                    choices.tuner.limit = plan.workspace - 1
+                else:
+                    choices.tuner.dropped |= {segment.option.key for segment in plan.segments}
+                with self.lock:
+                    choices.options, choices.plans = (
+                        choices.tuner.options(operands, call.subject),
+                        {},
+                    )
+                    if not choices.options:
+                        self._choices.pop(call[:4], None)
+                        raise
 
-    def _find_options(
-        self,
-        engine: Engine,
-        task: Task,
-        operands: Operands,
-        settings: Settings,
-        limit: int,
-        caller: Caller,
-    ) -> list[Option]:
-        path = database.default_path().absolute()
-        if self._database is None or self._database.path != path:
-            self._database = database.Database(path)
-        batch, subject = len(operands.x), _subject(caller.name, task)
-        tuner = Tuner(engine, task, batch, settings, self._database)
-        options = tuner.options(operands, limit, subject)
-        if options:
-            return options
-        kinds = [task.kind] if caller.is_inference else list(Pass)
-        needs = {
-            kind: Tuner(
-                engine, task._replace(kind=kind), batch, settings, self._database
-            ).least_workspace()
-            for kind in kinds
-        }
-        least = max(needs.values())
-        setting = "ub_workspace_limit" if settings.total is None else "ub_total_workspace"
-        message = (
-            f"{setting} is {format_bytes(limit)}, but {subject} needs at least {least} bytes "
-            f"({format_bytes(least)})"
+    def tune(self, call: Call, operands: Operands) -> list[Option]:
+        """A pass's options, of which some add up to its batch."""
+        return self._tuned(call, operands, self._tuner(call, call.task))
+
+    def _tuner(self, call: Call, task: Task) -> Tuner:
+        return Tuner(call.engine, task, call.batch, call.settings, self.database)
+
+    def _tuned(self, call: Call, operands: Operands, tuner: Tuner) -> list[Option]:
+        return tuner.options(operands, call.subject) or self._refuse(call)
+
+    def _choose(self, call: Call, operands: Operands) -> _Choices:
+        tuner, options = self._tuner(call, call.task), []
+        # Weighing every option again for each new image size would cost more than it gains.
+        if precedent := self._precedents.get(self._kin(call)):
+            options, tuner.remark = tuner.revisit(precedent[0]), precedent[1]
+        choices = _Choices(tuner, options or self._tuned(call, operands, tuner))
+        return _remember(self._choices, call[:4], choices)
+
+    def _kin(self, call: Call) -> Hashable:
+        return call.engine, call.task.family, call.batch, call.settings
+
+    def _plan(self, call: Call, choices: _Choices, share: int | None) -> Plan:
+        _, task, batch, settings, caller = call
+        plan = choices.plans.get(share)
+        if plan is None:
+            plan = fastest_plan(
+                choices.options, batch, settings.ceiling if share is None else share
+            )
+            # A share fitted to another image size may be too small for this one.
+            plan = choices.plans[share] = plan or pareto_front(choices.options, batch)[0]
+            if settings.total is None and not settings.deterministic:
+                _remember(self._precedents, self._kin(call), (plan, choices.tuner.remark))
+        entry = Entry(
+            caller.name, task, batch, plan, settings, share is not None, choices.tuner.remark
         )
-        if settings.policy == "undivided":
-            message += f" for {batch} undivided images"
-        if needs[task.kind] < least:
-            message += f"; its {task.kind!s} pass alone needs {needs[task.kind]}"
-        raise WorkspaceLimitError(f"{message}.", least)
+        _remember(self.entries, (caller.name, task, batch), entry)
+        return plan
 
-    def _share(
-        self,
-        engine: Engine,
-        task: Task,
-        batch: int,
-        options: list[Option],
-        settings: Settings,
-        caller: Caller,
-    ) -> int | None:
-        assert settings.total is not None
-        key = engine.key, settings.total, settings.policy, settings.deterministic
-        if key not in self._dividers:
-            _remember(self._dividers, key, Divider(settings.total))
-        divider = self._dividers[key]
+    def _share(self, call: Call, options: list[Option]) -> int | None:
+        engine, task, batch, settings, caller = call
+        if settings.total is None:
+            return None
+        key = engine, settings.total, settings.policy, settings.deterministic
+        divider = self._dividers.get(key) or _remember(self._dividers, key, Divider(settings.total))
         divider.notice(caller.identity, caller.is_forward, caller.is_inference)
-        subject = f"{_subject(caller.name, task)} {task.kind!s}"
-        return divider.claim(
-            task.family, Demand(subject, batch, lambda: pareto_front(options, batch))
+        front = partial(pareto_front, options, batch)
+        return divider.claim(task.family, Demand(f"{call.subject} {task.kind!s}", batch, front))
+
+    def _refuse(self, call: Call) -> NoReturn:
+        _, task, batch, settings, caller = call
+        kinds = [task.kind] if caller.is_inference else list(Pass)
+        needs = {k: self._tuner(call, task._replace(kind=k)).least_workspace() for k in kinds}
+        undivided = f" for {batch} undivided images" if settings.policy == "undivided" else ""
+        own = needs[task.kind]
+        if own is None or own <= settings.ceiling:
+            raise RuntimeError(
+                f"no algorithm can run the {task.kind!s} pass of {call.subject}{undivided}: each "
+                "refused its size, ran out of memory or failed the comparison with the reference"
+            )
+        least = max(size for size in needs.values() if size is not None)
+        setting = "ub_workspace_limit" if settings.total is None else "ub_total_workspace"
+        alone = f"; its {task.kind!s} pass alone needs {own}" if own < least else ""
+        raise WorkspaceLimitError(
+            f"{setting} is {format_bytes(settings.ceiling)}, but {call.subject} needs at least "
+            f"{least} bytes ({format_bytes(least)}){undivided}{alone}.",
+            least,
         )
 
 

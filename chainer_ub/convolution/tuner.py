@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,12 @@ from typing import NamedTuple
 from chainer_ub.convolution import bands, timing
 from chainer_ub.convolution.database import Database, Record
 from chainer_ub.convolution.engine import Algorithm, Engine
+from chainer_ub.convolution.errors import Refusal
 from chainer_ub.convolution.executor import Setup, workspace_bytes
-from chainer_ub.convolution.planner import Option, micro_batch_sizes
+from chainer_ub.convolution.planner import Option, Plan, micro_batch_sizes, pareto_front
 from chainer_ub.convolution.problem import Operands, Task
 from chainer_ub.convolution.progress import announce
-from chainer_ub.convolution.verification import TOLERANCE, Probe
+from chainer_ub.convolution.verification import BROKEN, Probe
 
 _BAND_CHOICES = 3  # Under WR, only the tallest bands that fit are worth a look.
 
@@ -27,6 +29,11 @@ class Settings(NamedTuple):
     deterministic: bool = False
     show_tuning: bool = True
 
+    @property
+    def ceiling(self) -> int:
+        """The most that any one pass may take."""
+        return self.limit if self.total is None else self.total
+
 
 class Tuner:
     """For one task and batch size."""
@@ -38,124 +45,145 @@ class Tuner:
         self._settings, self._database = settings, database
         self._record: Record = database.record(engine.key, task.family)
         self._sizes = micro_batch_sizes(settings.policy, batch)
+        self.limit = settings.ceiling
+        self.dropped: set[tuple[str, int, int]] = set()
+        """What failed in this process, for want of memory or in a real pass."""
+        self.remark = ""
+        """For ``explain``: what :meth:`options` could not use, and why."""
 
-    def options(self, operands: Operands, limit: int, layer: str) -> list[Option]:
+    def options(self, operands: Operands, layer: str) -> list[Option]:
+        """Empty, unless some of them add up to the batch."""
+        remarks, options = [self._engine.remark], []
         for tier in self._engine.tiers(self._task):
-            fitting = {s: size for each in tier for s, size in self._fitting(each, limit)}
-            unchecked = [
-                each
-                for each in dict.fromkeys(setup.algorithm for setup in fitting)
-                if each.name not in self._record.errors
-            ]
+            fitting = {setup: size for each in tier for setup, size in self._fitting(each)}
+            algorithms = list(dict.fromkeys(setup.algorithm for setup in fitting))
+            unchecked = [each for each in algorithms if each.name not in self._record.errors]
             if unchecked or self._untimed(list(fitting)):
                 with announce(f"{layer} {self._task.kind!s}", self._settings.show_tuning):
-                    self._tune(unchecked, list(fitting), operands)
-            for each in tier:
-                self._warn_if_wrong(each, layer)
-            options = [
-                Option(setup.algorithm.name, setup.size, times[1], size, times[0], setup.bands)
-                for setup, size in fitting.items()
-                if self._is_trusted(setup.algorithm) and (times := self._times(setup))
-            ]
-            if options:
+                    self._check(unchecked)
+                    if untimed := self._untimed(list(fitting)):
+                        self.dropped |= timing.measure(
+                            self._engine, self._task, untimed, operands, self._record
+                        )
+                    self._database.save(self._engine.key, self._task.family)
+            remarks += [self._complain(each, layer) for each in algorithms if self._is_wrong(each)]
+            options += [option for pair in fitting.items() if (option := self._option(*pair))]
+            if any(option.size == 1 for option in options) or pareto_front(options, self._batch):
+                self.remark = "; ".join(filter(None, remarks))
                 return options
+            if tier:
+                remarks.append(f"fell back: {self._engine.name} offers nothing that works here")
         return []
 
-    def least_workspace(self) -> int:
-        """The smallest limit under which :meth:`options` finds something."""
+    def revisit(self, plan: Plan) -> list[Option]:
+        """The options of a plan for another image size of the family, if all of them still fit."""
+        setups = [Setup.of(self._engine, self._task, s.option, self._batch) for s in plan.segments]
+        options = [option for pair in self._within(setups) if (option := self._option(*pair))]
+        return options if len(options) == len(setups) else []
+
+    def least_workspace(self) -> int | None:
+        """The smallest limit under which :meth:`options` finds something, if there is one."""
         sizes = [
             workspace_bytes(self._task, setup)
             for tier in self._engine.tiers(self._task)
             for each in tier
-            if self._is_trusted(each)
-            for setup in (Setup(each, self._sizes[0]), *self._banded(each))
+            if not self._is_wrong(each)
+            for setup in (self._whole(each)[0], *self._banded(each))
         ]
-        return min(size for size in sizes if size is not None)
+        return min((size for size in sizes if size is not None), default=None)
+
+    def _whole(self, algorithm: Algorithm) -> list[Setup]:
+        return [Setup(algorithm, size, alone=size == self._batch) for size in self._sizes]
 
     def _banded(self, algorithm: Algorithm) -> list[Setup]:
         counts = bands.band_counts(self._task) if self._sizes[0] == 1 else []
         return [Setup(algorithm, 1, count) for count in counts]
 
-    def _fitting(self, algorithm: Algorithm, limit: int) -> list[tuple[Setup, int]]:
-        def within(setups: Sequence[Setup]) -> Iterator[tuple[Setup, int]]:
-            for setup in setups:
-                size = workspace_bytes(self._task, setup)
-                if size is not None and size <= limit:
-                    yield setup, size
+    def _within(self, setups: Sequence[Setup]) -> Iterator[tuple[Setup, int]]:
+        for setup in setups:
+            size = workspace_bytes(self._task, setup)
+            if size is not None and size <= self.limit:
+                yield setup, size
 
-        whole = list(within([Setup(algorithm, size) for size in self._sizes]))
+    def _fitting(self, algorithm: Algorithm) -> list[tuple[Setup, int]]:
+        whole = list(self._within(self._whole(algorithm)))
         if self._settings.total is not None:  # WD may want any point of the front.
-            return whole + list(within(self._banded(algorithm)))
+            return whole + list(self._within(self._banded(algorithm)))
         if whole and whole[0][0].size == self._sizes[0]:
             return whole
-        return list(within(self._banded(algorithm)))[:_BAND_CHOICES]
+        return whole + list(self._within(self._banded(algorithm)))[:_BAND_CHOICES]
 
-    def _is_trusted(self, algorithm: Algorithm) -> bool:
-        return self._record.errors.get(algorithm.name, 0) <= TOLERANCE[self._task.dtype]
+    def _is_wrong(self, algorithm: Algorithm) -> bool:
+        return self._record.errors.get(algorithm.name, 0) > algorithm.tolerance(self._task)
 
-    def _warn_if_wrong(self, algorithm: Algorithm, layer: str) -> None:
-        if not self._is_trusted(algorithm):
-            error = self._record.errors[algorithm.name]
+    def _is_usable(self, setup: Setup) -> bool:
+        is_checked = setup.algorithm.name in self._record.errors
+        return is_checked and not self._is_wrong(setup.algorithm) and setup.key not in self.dropped
+
+    def _check(self, algorithms: Sequence[Algorithm]) -> None:
+        """One that cannot run the probe stays unchecked, and so unused."""
+        probe = Probe(self._engine, self._task) if algorithms else None
+        for algorithm in algorithms:
+            with contextlib.suppress(MemoryError, Refusal):
+                if probe and (error := probe.error(algorithm, self.limit)) is not None:
+                    self._record.errors[algorithm.name] = error
+
+    def _complain(self, algorithm: Algorithm, layer: str) -> str:
+        error = self._record.errors[algorithm.name]
+        if error > BROKEN and not algorithm.is_speculative:
             warnings.warn(
                 f"chainer_ub will not use {algorithm.name} for {layer} {self._task.kind!s}: its "
                 f"relative error against the reference is {error:.1e}",
                 RuntimeWarning,
                 stacklevel=2,
             )
-
-    def _timed_sizes(self, setup: Setup) -> list[int]:
-        return [
-            size
-            for (name, size, count), time in self._record.timings.items()
-            if time and (name, count) == (setup.algorithm.name, setup.bands)
-        ]
+        return f"{algorithm.name} is off by {error:.0e}"
 
     def _untimed(self, setups: Sequence[Setup]) -> list[Setup]:
         def is_due(setup: Setup) -> bool:
-            if timing.key(setup) in timings:
+            if setup.key in timings:
                 return False
             if policy == "all" or (policy == "power_of_two" and setup.size.bit_count() == 1):
                 return True
             # A short or uneven batch borrows the time of a size near it.
-            name = setup.algorithm.name
             return not any(
-                (other, count) == (name, setup.bands) and 2 * size >= setup.size
-                for other, size, count in timings
+                (name, count) == (setup.algorithm.name, setup.bands) and 2 * size >= setup.size
+                for name, size, count in timings
             )
 
         policy, timings = self._settings.policy, self._record.timings
         if self._settings.deterministic:
             return []
-        return [setup for setup in setups if self._is_trusted(setup.algorithm) and is_due(setup)]
+        return [setup for setup in setups if self._is_usable(setup) and is_due(setup)]
 
-    def _tune(
-        self, unchecked: Sequence[Algorithm], setups: Sequence[Setup], operands: Operands
-    ) -> None:
-        if unchecked:
-            probe = Probe(self._engine, self._task)
-            self._record.errors.update({each.name: probe.error(each) for each in unchecked})
-            del probe  # Its arrays would add to the workspace below.
-        if untimed := self._untimed(setups):
-            timing.measure(self._engine, self._task, untimed, operands, self._record)
-        self._database.save(self._engine.key, self._task.family)
+    def _option(self, setup: Setup, workspace: int) -> Option | None:
+        if not self._is_usable(setup):
+            return None
+        fixed, each = (self._modelled if self._settings.deterministic else self._measured)(setup)
+        if math.isinf(each):
+            return None
+        return Option(setup.algorithm.name, setup.size, each, workspace, fixed, setup.bands)
 
-    def _times(self, setup: Setup) -> tuple[float, float] | None:
-        """Seconds for the setup and for a micro-batch. None for a size that was passed over."""
-        if self._settings.deterministic:
-            if setup.bands == 1:
-                return setup.algorithm.model(self._task, setup.size)
-            split = bands.split(self._task, setup.bands)
-            fixed, per_band = setup.algorithm.model(split.task, 1)
-            return fixed, per_band * len(split.tops) * 1.2  # Bands are copied in and out.
-        name, timings = setup.algorithm.name, self._record.timings
-        size = setup.size
-        if not timings.get(timing.key(setup)):
-            timed = self._timed_sizes(setup)
-            if not timed or size not in (self._batch, self._sizes[0]):
-                return None
-            size = min(timed, key=lambda other: abs(math.log(other / setup.size)))
-        measured = timings[name, size, setup.bands]
-        assert measured is not None
+    def _modelled(self, setup: Setup) -> tuple[float, float]:
+        if setup.bands == 1:
+            return setup.algorithm.model(self._task, setup.size)
+        split = bands.split(self._task, setup.bands)
+        fixed, per_band = setup.algorithm.model(split.task, 1)
+        return fixed, per_band * len(split.tops) * 1.2  # Bands are copied in and out.
+
+    def _measured(self, setup: Setup) -> tuple[float, float]:
+        """Seconds for the setup and for a micro-batch; infinite if refused or passed over."""
+        timed = {
+            (size, count): time
+            for (name, size, count), time in self._record.timings.items()
+            if time and name == setup.algorithm.name
+        }
+        sizes = [size for size, count in timed if count == setup.bands]
+        # Every batch needs a plan, so the smallest size and the whole may borrow a time.
+        if not sizes or setup.size not in (*sizes, self._batch, self._sizes[0]):
+            return 0.0, math.inf
+        size = min(sizes, key=lambda other: abs(math.log(other / setup.size)))
+        per_image = timed[size, setup.bands].per_position * self._task.problem.positions / size
         # The setup hardly depends on the size, so the least is the one with the least noise.
-        fixed = min(time.setup for key, time in timings.items() if time and key[0] == name)
-        return fixed, measured.per_position * self._task.problem.positions * setup.size / size
+        fixed = min(time.setup for time in timed.values())
+        return fixed, per_image * setup.size

@@ -10,13 +10,22 @@ import math
 import numpy
 
 from chainer_ub.convolution.engine import Algorithm, Engine
-from chainer_ub.convolution.executor import Setup, run_once
-from chainer_ub.convolution.problem import Array, Axis, Operands, Pass, Problem, Task
+from chainer_ub.convolution.executor import Setup, run_once, workspace_bytes
+from chainer_ub.convolution.problem import (
+    Array,
+    Axis,
+    Operands,
+    Pass,
+    Problem,
+    Shape,
+    Task,
+    ceil_div,
+)
 from chainer_ub.convolution.reference import Reference
 
-TOLERANCE = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
+BROKEN = 0.01  # A smaller error is an algorithm's own rounding.
 _IMAGES = 4  # Two micro-batches of two, which shows offsets and accumulation.
-_VALUES_PER_IMAGE = 2**18
+_TINY = 2.0**-30  # Like a small gradient, this vanishes if a library converts it to float16.
 
 
 def _cropped(axis: Axis, out: int) -> Axis:
@@ -25,48 +34,64 @@ def _cropped(axis: Axis, out: int) -> Axis:
     return axis._replace(size=axis.size - cut * axis.stride, out=axis.out - cut)
 
 
-def _probe_problem(problem: Problem) -> Problem:
+def _probe_problem(problem: Problem, values: int) -> Problem:
     """The same filter on an image small enough for the comparison to stay cheap."""
     covered = max(problem.taps, problem.rows.stride * problem.columns.stride)
-    positions = _VALUES_PER_IMAGE // (problem.in_channels * covered + problem.out_channels)
+    positions = values // (problem.in_channels * covered + problem.out_channels)
     rows = _cropped(problem.rows, max(5, positions // problem.columns.out))
     columns = _cropped(problem.columns, max(5, positions // rows.out))
     return problem._replace(rows=rows, columns=columns)
 
 
 class Probe:
-    """Operands for a task, and the reference's float64 result from them."""
+    """Operands for a task, and the reference's result from them, computed in float64."""
 
     def __init__(self, engine: Engine, task: Task) -> None:
-        problem = _probe_problem(task.problem)
+        problem = _probe_problem(task.problem, engine.probe_values)
         self._engine = engine
         self._task = task._replace(problem=problem, staged=(False, False, False))
-        random = numpy.random.default_rng(0)
-
-        def draw(*shape: int) -> Array:
-            return engine.xp.asarray(random.random(shape, numpy.float32) - 0.5, task.dtype)
-
-        shapes = problem.x_shape(_IMAGES), problem.w_shape, problem.y_shape(_IMAGES)
-        x, w, y = (draw(*shape) for shape in shapes)
-        bias = None if task.kind is Pass.BACKWARD_FILTER else draw(shapes[task.kind][1])
-        self._operands = Operands(x, w, y, bias)
-        wide = Task(problem, task.kind, "float64", (True, True, True))
-        self._expected = self._result(wide, Setup(Reference(engine.xp), 1))
-
-    def _result(self, task: Task, setup: Setup) -> Array:
-        arrays: list[Array] = list(self._operands)
-        out = self._engine.xp.full(arrays[task.kind].shape, math.nan, task.dtype)
-        arrays[task.kind] = out
-        run_once(self._engine, task, setup, Operands(*arrays))
-        return out
-
-    def error(self, algorithm: Algorithm) -> float:
-        """The relative L2 error; infinite for NaNs, or if the algorithm refuses the probe."""
-        if algorithm.buffers(self._task, _IMAGES // 2) is None:
-            return math.inf
-        norm = self._engine.xp.linalg.norm
-        difference = self._result(self._task, Setup(algorithm, _IMAGES // 2)) - self._expected
+        random, image_scale = numpy.random.default_rng(0), 1 if task.dtype == "float16" else _TINY
+        scales = image_scale, 1, image_scale
+        self._unit = image_scale ** (2 if task.kind is Pass.BACKWARD_FILTER else 1)
+        arrays = [self._empty(shape, task.dtype) for shape in problem.shapes(_IMAGES)]
+        for index in sorted({0, 1, 2} - {task.kind}):
+            values = random.random(arrays[index].shape, numpy.float32)
+            values -= 0.5
+            values *= scales[index]
+            arrays[index][...] = engine.xp.asarray(values)
+        del values
+        if task.kind is not Pass.BACKWARD_FILTER:
+            arrays.append(engine.xp.asarray(random.random(arrays[task.kind].shape[1]) * self._unit))
+        self._operands = Operands(*arrays)
+        self._expected = arrays[task.kind] = self._empty(arrays[task.kind].shape, "float64")
+        wide = self._task._replace(dtype="float64")
+        run_once(engine, wide, Setup(Reference(engine.xp), 1), Operands(*arrays))
         # The floor keeps a result that happens to cancel from condemning a sound algorithm.
-        scale = max(float(norm(self._expected.ravel())), 0.1 * math.sqrt(difference.size))
-        error = float(norm(difference.ravel())) / scale
+        floor = 0.1 * self._unit * math.sqrt(self._expected.size)
+        self._scale = max(self._distance(None), floor)
+
+    def _empty(self, shape: Shape, dtype: str) -> Array:
+        task = self._task._replace(dtype=dtype)
+        return task.dense(self._engine.xp.empty(math.prod(shape) * task.itemsize, "uint8"), shape)
+
+    def _distance(self, result: Array | None) -> float:
+        total, step = 0.0, ceil_div(len(self._expected), _IMAGES)
+        for first in range(0, len(self._expected), step):  # In parts, to spare memory.
+            part = slice(first, first + step)
+            difference = self._expected[part] - (0 if result is None else result[part])
+            difference *= difference
+            total += float(difference.sum())
+        return math.sqrt(total)
+
+    def error(self, algorithm: Algorithm, limit: int) -> float | None:
+        """The relative L2 error, infinite for NaNs. None if the algorithm declines the probe."""
+        sizes = {size: workspace_bytes(self._task, Setup(algorithm, size)) for size in (2, 1)}
+        offered = [size for size, needed in sizes.items() if needed is not None]
+        if not offered:
+            return None
+        size = next((size for size in offered if (sizes[size] or 0) <= limit), offered[-1])
+        result = self._operands[self._task.kind]
+        result.fill(math.nan)
+        run_once(self._engine, self._task, Setup(algorithm, size), self._operands)
+        error = self._distance(result) / self._scale
         return math.inf if math.isnan(error) else error

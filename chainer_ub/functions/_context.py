@@ -8,8 +8,13 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import chainer
+from chainer.backends import cuda
 
 from chainer_ub import _settings
+from chainer_ub.convolution.cpu import engine as cpu
+from chainer_ub.convolution.cudnn import engine as gpu
+from chainer_ub.convolution.engine import Engine
+from chainer_ub.convolution.problem import Array
 from chainer_ub.convolution.runtime import Caller
 from chainer_ub.convolution.tuner import Settings
 
@@ -31,12 +36,35 @@ def running(link: chainer.Link) -> Iterator[None]:
         _running.link = outer
 
 
+def _choice(name: str) -> str:
+    value = getattr(chainer.config, name)
+    if value not in ("always", "auto", "never"):
+        raise ValueError(f"{name} is {value!r:.80}: expected 'always', 'auto' or 'never'")
+    return str(value)
+
+
+def cudnn_mode() -> gpu.Mode:
+    is_turned_off = getattr(cuda, "_cudnn_disabled_by_user", False)  # By CHAINER_CUDNN=0.
+    return gpu.Mode(
+        use_cudnn=_choice("use_cudnn") != "never" and not is_turned_off,
+        tensor_core=_choice("use_cudnn_tensor_core"),
+        deterministic=bool(chainer.config.cudnn_deterministic),
+    )
+
+
+def engine_for(array: Array) -> Engine:
+    if isinstance(array, cuda.ndarray):
+        return gpu.engine_for(array.device.id, cudnn_mode())
+    return cpu.current_engine()
+
+
 class Context(NamedTuple):
+    engine: Engine
     settings: Settings
     caller: Caller
 
     @classmethod
-    def capture(cls, w: object) -> Context:
+    def capture(cls, w: Array) -> Context:
         config, link = chainer.config, _running.link
         limit = _settings.read(config, "ub_workspace_limit")
         settings = Settings(
@@ -52,7 +80,7 @@ class Context(NamedTuple):
             is_forward=not config.in_recomputing,
             is_inference=not (config.enable_backprop or config._will_recompute),
         )
-        return cls(settings, caller)
+        return cls(engine_for(w), settings, caller)
 
     def for_backward(self) -> Context:
-        return Context(self.settings, self.caller._replace(is_forward=False))
+        return self._replace(caller=self.caller._replace(is_forward=False))

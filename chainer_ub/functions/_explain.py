@@ -7,7 +7,17 @@ from chainer_ub.convolution.errors import format_bytes
 from chainer_ub.convolution.planner import Segment
 from chainer_ub.convolution.problem import Task
 
-_HEADER = "layer", "convolution", "batch", "pass", "micro-batches", "workspace", "time", "planned"
+_HEADER = (
+    "layer",
+    "convolution",
+    "batch",
+    "pass",
+    "micro-batches",
+    "workspace",
+    "time",
+    "planned",
+    "remarks",
+)
 
 
 def _describe(task: Task, segment: Segment) -> str:
@@ -30,6 +40,7 @@ def _row(entry: runtime.Entry) -> tuple[str, ...]:
         f"{plan.seconds * 1e3:.2f} ms",
         ("WD" if entry.is_divided else "WR")
         + (", modelled" if entry.settings.deterministic else ""),
+        entry.remark,
     )
 
 

@@ -58,7 +58,7 @@ def test_algorithms_write_only_inside_their_buffers(kind, problem):
     engine, (operands, _) = current_engine(), pass_case(problem, kind, 2)
     task = engine.task(problem, kind, operands)
     x, w, y, bias = Operands(*operands)
-    for algorithm, size, _ in usable(engine, task, 2):
+    for algorithm, size, *_ in usable(engine, task, 2):
         fenced = [numpy.full(n + 512, 0xAB, numpy.uint8) for n in algorithm.buffers(task, size)]
         with algorithm.open(task, size, w, bias, [b[256:-256] for b in fenced], False) as kernel:
             kernel(x, y)
@@ -88,7 +88,7 @@ def test_half_precision_sums_do_not_degrade_with_many_micro_batches():
 def test_memory_beyond_inputs_and_outputs_is_within_the_limit(batch, size, dtype, order):
     limit, python_objects = 2**20, 2**15
     x = chainer.Variable(numpy.asarray(random(batch, 16, size, size, dtype=dtype), order=order))
-    w, gy = chainer.Variable(random(16, 16, 3, 3, dtype=dtype)), x.array[:, ::-1].copy(order)
+    w, gy = chainer.Variable(random(16, 16, 3, 3, dtype=dtype)), (x.array[:, ::-1] / 8).copy(order)
 
     def step():
         y = ub.functions.convolution_2d(x, w, pad=1)

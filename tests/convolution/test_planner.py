@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 from hypothesis import given, settings
@@ -7,10 +8,12 @@ from hypothesis import strategies as st
 from chainer_ub.convolution.planner import (
     Option,
     Plan,
+    balance,
     divide_workspace,
     fastest_plan,
     micro_batch_sizes,
     pareto_front,
+    seconds_by_batch,
 )
 
 # Whole numbers, so that sums are exact and ties are common.
@@ -99,6 +102,31 @@ def test_wd_equals_brute_force(scale, data):
         assert all(plan in front for plan, front in zip(chosen, layers, strict=True))
         assert sum(plan.workspace for plan in chosen) <= total
         assert sum(plan.seconds for plan in chosen) == pytest.approx(best(total))
+
+
+@given(option_lists)
+def test_times_by_batch_equal_brute_force(options):
+    best = [min((p[0] for p in every_plan(options, n)), default=math.inf) for n in range(1, 9)]
+    assert seconds_by_batch(options, 8) == [0, *best]
+
+
+curves = st.lists(st.integers(1, 20).map(float) | st.just(math.inf), min_size=10, max_size=10)
+
+
+@settings(max_examples=200)
+@given(st.lists(curves, min_size=1, max_size=4), st.integers(1, 9))
+def test_balance_equals_brute_force(devices, batch):
+    def finish(shares):
+        return max(curve[share] for curve, share in zip(devices, shares, strict=True))
+
+    splits = itertools.product(range(1, batch + 1), repeat=len(devices))
+    best = min((finish(shares) for shares in splits if sum(shares) == batch), default=math.inf)
+    if best == math.inf:
+        with pytest.raises(ValueError, match="cannot be divided"):
+            balance(devices, batch)
+    else:
+        shares = balance(devices, batch)
+        assert (sum(shares), finish(shares)) == (batch, best) and min(shares) >= 1
 
 
 def test_policies():

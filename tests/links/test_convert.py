@@ -105,6 +105,12 @@ def test_copies_stay_converted(duplicate):
     assert layers_planned() == NAMES
 
 
+def test_a_model_that_holds_its_last_graph_can_be_copied():
+    model = ub.convert(L.Classifier(L.Convolution2D(3, 4, 3)))
+    loss = model(random(2, 3, 4, 4), numpy.zeros((2, 2, 2), "i"))
+    assert model.copy("copy").loss.array == loss.array
+
+
 def test_a_pickled_subclass_loads_in_another_process(tmp_path):
     define = (
         "import pickle, chainer, chainer_ub as ub\nclass Mine(chainer.links.Convolution2D): pass\n"

@@ -30,12 +30,15 @@ def _is_dense(array: Array, dtype: str) -> bool:
 class CpuEngine(Engine):
     """With ``isa`` None, only the array-code reference runs."""
 
+    name = "the CPU engine"
     xp = numpy
+    probe_values = 2**18
 
     def __init__(self, isa: str | None, threads: int) -> None:
         self._kernels = native.Kernels(isa, threads) if isa else None
         self._tiers: list[list[Algorithm]] = [[Reference(numpy)]]
         build = "no kernels"
+        self.remark = "" if self._kernels else "fell back: the CPU kernels are missing"
         if self._kernels:
             tuned = Pointwise, Winograd, Im2col, Direct
             self._tiers.insert(0, [algorithm(self._kernels) for algorithm in tuned])

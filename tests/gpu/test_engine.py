@@ -1,0 +1,220 @@
+"""What the engine asks of cuDNN, seen from the stand-in's side of the binding."""
+
+import gc
+import threading
+
+import pytest
+from stand_in import HUNGRY, LEAN
+from support import (
+    algorithms_used,
+    assert_matches_stock,
+    entries,
+    forget_plans,
+    random,
+    settings,
+    square,
+)
+
+import chainer_ub as ub
+from chainer_ub.convolution.cudnn import binding
+from chainer_ub.convolution.executor import Setup, workspace_bytes
+from chainer_ub.convolution.problem import Pass, Task
+from chainer_ub.tools._doctor import self_test
+
+X, W = random(8, 4, 10, 10), random(6, 4, 3, 3)
+HUNGRY_BYTES = 40 * 6 * 8 * 8  # For one image.
+
+
+def step(images=8, **options):
+    assert_matches_stock(ub.functions.convolution_2d, (X[:images], W), **options)
+
+
+def calls_of_a_step(stand_in, name, images=8):
+    step(images)
+    stand_in.cudnn.calls.clear()
+    step(images)
+    return [call for call in stand_in.cudnn.calls if call.name == name]
+
+
+@pytest.mark.parametrize("name", HUNGRY)
+def test_micro_batches_win_back_the_fast_algorithm(stand_in, name):
+    with settings(ub_workspace_limit=2 * HUNGRY_BYTES):
+        calls = calls_of_a_step(stand_in, name)
+    assert [(c.algorithm, c.images, c.workspace) for c in calls] == [
+        (HUNGRY[name], 2, 2 * HUNGRY_BYTES)
+    ] * 4
+    offsets = {role: [call.at[role] - calls[0].at[role] for call in calls] for role in "xwy"}
+    assert offsets == {"x": [0, 3200, 6400, 9600], "w": [0] * 4, "y": [0, 3072, 6144, 9216]}
+    assert [call.beta for call in calls] == ([0, 1, 1, 1] if name == "BackwardFilter" else [0] * 4)
+    with settings(ub_workspace_limit=2 * HUNGRY_BYTES, ub_batch_policy="undivided"):
+        assert [(c.algorithm, c.images) for c in calls_of_a_step(stand_in, name)] == [(LEAN, 8)]
+
+
+def test_beta_carries_over_to_a_second_segment(stand_in):
+    with settings(ub_workspace_limit=4 * HUNGRY_BYTES):
+        calls = calls_of_a_step(stand_in, "BackwardFilter", images=7)
+    assert [(call.images, call.beta) for call in calls] == [(4, 0), (2, 1), (1, 1)]
+
+
+def test_a_planned_step_never_synchronizes(stand_in):
+    with settings(ub_workspace_limit=HUNGRY_BYTES):
+        step()
+        assert stand_in.cupy.synchronizations > 0
+        stand_in.cupy.synchronizations = 0
+        step()
+    assert stand_in.cupy.synchronizations == 0
+
+
+def test_a_handle_per_thread_on_the_current_stream(stand_in):
+    def on_stream(pointer):
+        stand_in.cupy.stream.ptr = pointer
+        stand_in.cudnn.calls.clear()
+        step()
+        seen.append({(call.handle, call.stream) for call in stand_in.cudnn.calls})
+
+    seen = []
+    on_stream(0x1_0000_0010)
+    on_stream(0x20)
+    thread = threading.Thread(target=on_stream, args=(0x30,))
+    thread.start()
+    thread.join()
+    assert seen == [{(1, 0x1_0000_0010)}, {(1, 0x20)}, {(2, 0x30)}]
+    gc.collect()
+    assert stand_in.cudnn.destroyed == [2]
+
+
+def test_an_undivided_float16_gradient_needs_no_sums(stand_in):
+    task = Task(square(8, 8, 8, 3), Pass.BACKWARD_FILTER, "float16")
+    algorithm = stand_in.engine().algorithm(task, "algo_0/tensor")
+    assert workspace_bytes(task, Setup(algorithm, 4, alone=True)) == 0
+    assert workspace_bytes(task, Setup(algorithm, 4)) == 4 * 8 * 8 * 9
+
+
+def test_tensors_past_32_bits_are_offered_only_in_parts(stand_in):
+    task = Task(square(3, 64, 224, 3, pad=1), Pass.FORWARD, "float32")
+    algorithm = stand_in.engine().algorithm(task, "implicit_gemm/fma")
+    assert workspace_bytes(task, Setup(algorithm, 1024, alone=True)) is None
+    assert workspace_bytes(task, Setup(algorithm, 512)) == 0
+    task = Task(square(1, 1, 50_000, 3), Pass.FORWARD, "float32")
+    assert workspace_bytes(task, Setup(algorithm, 1)) is None
+    assert workspace_bytes(task, Setup(algorithm, 1, bands=1024)) < 2**25
+
+
+def test_float16_conversion_of_float32_is_caught(stand_in):
+    with settings(use_cudnn_tensor_core="always"):
+        ub.functions.convolution_2d(X, W)
+    assert "fft/tensor_converting is off by" in ub.explain()
+    assert algorithms_used() <= {"fft/default", "fft/tensor", "fft/fma"}
+    assert {call.math for call in stand_in.cudnn.calls} == {0, 1, 2, 3}
+
+
+def test_without_cudnn_im2col_takes_over(stand_in, monkeypatch):
+    def missing():
+        raise OSError("cuDNN 9 did not load")
+
+    monkeypatch.setattr(binding, "load", missing)
+    with pytest.warns(RuntimeWarning, match="im2col on the GPU: cuDNN 9 did not load"):
+        step()
+    assert algorithms_used() == {"im2col"}
+    assert ub.explain().count("fell back: cuDNN 9 did not load") == 3
+
+
+def test_a_refused_shape_goes_to_im2col_in_that_pass_alone(stand_in):
+    stand_in.cudnn.offers = lambda name, algorithm, images: name != "BackwardData"
+    step()
+    forward, data, filter_ = ub.explain().splitlines()[1:]
+    assert "im2col" in data and "fell back: cuDNN offers nothing" in data
+    assert "im2col" not in forward + filter_
+
+
+def test_sizes_that_cannot_add_up_are_completed_by_im2col(stand_in):
+    stand_in.cudnn.offers = lambda name, algorithm, images: images == 2
+    step(7)
+    assert "im2col" in algorithms_used()
+
+
+@pytest.mark.parametrize("harm", ["zeros", "no beta"])
+def test_wrong_results_are_caught(stand_in, harm):
+    stand_in.cudnn.sabotage = lambda call: harm if call.name == "BackwardFilter" else None
+    with pytest.warns(RuntimeWarning, match="will not use .* backward-filter"):
+        step()
+    assert "im2col" in (row := ub.explain().splitlines()[3]) and "fft/fma is off by" in row
+
+
+@pytest.mark.parametrize("status", [3000, 4004])
+def test_a_call_that_fails_while_tuning_drops_that_candidate_only(stand_in, status):
+    stand_in.cudnn.sabotage = lambda c: (
+        status if c.algorithm == HUNGRY[c.name] and c.images > 4 else None
+    )
+    step()
+    assert [(o.algorithm, o.size) for e in entries() for o, _ in e.plan.segments] == [
+        ("fft/fma", 4)
+    ] * 3
+    stand_in.cudnn.sabotage = lambda call: None
+    forget_plans()
+    step()  # A refusal is remembered; a lack of memory is not.
+    assert entries()[0].plan.segments[0].option.size == (4 if status == 3000 else 8)
+
+
+def test_a_workspace_that_cannot_be_had_drops_those_candidates_only(stand_in):
+    stand_in.cupy.free_bytes = 5 * HUNGRY_BYTES
+    step()
+    assert {(o.algorithm, o.size) for e in entries() for o, _ in e.plan.segments} == {
+        ("fft/fma", 4)
+    }
+
+
+@pytest.mark.parametrize("trouble", ["memory", "refusal"])
+def test_a_plan_that_fails_later_is_replaced(stand_in, trouble):
+    step()
+    if trouble == "memory":
+        stand_in.cupy.free_bytes = 3 * HUNGRY_BYTES
+    else:
+        stand_in.cudnn.sabotage = lambda call: 3000 if call.images > 2 else None
+    step()
+    assert {o.size for entry in entries() for o, _ in entry.plan.segments} == {2}
+
+
+def test_when_nothing_is_left_the_error_reaches_the_user(stand_in):
+    step()
+    stand_in.cupy.free_bytes = -1
+    with pytest.raises(MemoryError):
+        step()
+    stand_in.cupy.free_bytes = 2**30
+    step()
+
+
+def test_a_failed_execution_is_not_hidden(stand_in):
+    stand_in.cudnn.sabotage = lambda call: 5003
+    with pytest.raises(
+        binding.CudnnError, match=r"cudnnConvolutionForward: .*EXECUTION_FAILED"
+    ) as caught:
+        step()
+    assert caught.value.status == 5003
+
+
+def test_the_doctors_self_test(stand_in):
+    assert self_test(stand_in.engine(), 0).startswith("algo_0, algo_1, fft, implicit_gemm, ")
+    assert self_test(stand_in.engine(), 1).startswith("im2col within")
+    stand_in.cudnn.sabotage = lambda call: "zeros"
+    with pytest.raises(RuntimeError, match="is off by"):
+        self_test(stand_in.engine(), 0)
+
+
+def test_measurements_are_keyed_by_device_and_library(stand_in):
+    assert stand_in.engine().key.startswith("Stand-in; sm_90")
+    assert f"cuDNN {binding.load().version};" in stand_in.engine().key
+
+
+def test_a_new_image_size_asks_only_about_the_last_plan(stand_in):
+    ub.functions.convolution_2d(X, W)
+    asked = []
+    stand_in.cudnn.offers = lambda *question: asked.append(question) or True
+    ub.functions.convolution_2d(random(8, 4, 11, 10), W)
+    assert set(asked) == {("Forward", HUNGRY["Forward"], 8)}
+
+
+@pytest.mark.parametrize("name", ["use_cudnn", "use_cudnn_tensor_core"])
+def test_a_bad_setting_is_named(stand_in, name):
+    with settings(**{name: "yes"}), pytest.raises(ValueError, match=f"{name} is 'yes'"):
+        step()
