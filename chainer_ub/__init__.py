@@ -17,16 +17,28 @@ if TYPE_CHECKING:
     from chainer_ub.functions._explain import explain
     from chainer_ub.links._convert import convert
     from chainer_ub.links._patch import patch
+    from chainer_ub.tools._tune import divide_batch, tune
 
 __version__ = "0.1.0"
-__all__ = ["WorkspaceLimitError", "convert", "explain", "functions", "links", "patch"]
+__all__ = [
+    "WorkspaceLimitError",
+    "convert",
+    "divide_batch",
+    "explain",
+    "functions",
+    "links",
+    "patch",
+    "tune",
+]
 
 _SUBPACKAGES = ("functions", "links")
 _HOMES = {
     "WorkspaceLimitError": "convolution.errors",
     "convert": "links._convert",
+    "divide_batch": "tools._tune",
     "explain": "functions._explain",
     "patch": "links._patch",
+    "tune": "tools._tune",
 }
 
 

@@ -50,7 +50,14 @@ def test_public_names_are_documented(module):
 
 
 @pytest.mark.parametrize(
-    "name", ["functions._convolution", "links._convolution", "links._convert", "links._patch"]
+    "name",
+    [
+        "functions._convolution",
+        "links._convolution",
+        "links._convert",
+        "links._patch",
+        "tools._tune",
+    ],
 )
 def test_docstring_examples(name):
     failed, attempted = doctest.testmod(importlib.import_module(f"chainer_ub.{name}"))

@@ -1,0 +1,75 @@
+"""Fill the measurement database ahead of a run. Under mpiexec, the ranks share the work."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable
+
+from chainer_ub import _settings
+
+_CONFIG = "ub_workspace_limit", "ub_total_workspace", "ub_batch_policy", "dtype"
+
+
+def _argument(parse: Callable[[str], object]) -> Callable[[str], object]:
+    def convert(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{text!r:.80}: {error}") from None
+
+    return convert
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"\s*\d{1,5}\s*", text) or not 1 <= int(text) <= 65536:
+        raise ValueError("expected a whole number from 1 to 65536")
+    return int(text)
+
+
+def _image(text: str) -> list[int]:
+    sizes = re.split(r"[x×*,\s]+", text.lower().strip("()[] "))
+    if len(sizes) != 3:
+        raise ValueError("expected channels, height and width, such as 3x224x224")
+    return [_count(size) for size in sizes]
+
+
+def _devices(text: str) -> list[int]:
+    def index(name: str) -> int:
+        if name in ("cpu", "-1", "@numpy"):
+            return -1
+        match = re.fullmatch(r"(?:gpu|cuda|@cupy)(?::?(\d{1,3}))?|(\d{1,3})", name)
+        if match is None:
+            raise ValueError("expected cpu, or GPU numbers such as 0,1")
+        return int(match[1] or match[2] or 0)
+
+    return list(dict.fromkeys(map(index, re.split(r"[,\s]+", text.lower().strip()))))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, size, absent = parser.add_argument, _argument(_settings.parse_size), argparse.SUPPRESS
+    add("--model", required=True, help="alexnet, resnet18, resnet50, vgg16 or module:factory")
+    add("--batch", type=_argument(_count), nargs="+", default=[32], help="images a device (32)")
+    add("--image", type=_argument(_image), help="such as 3x224x224; built-in models know theirs")
+    add("--devices", type=_argument(_devices), default=[-1], help="cpu (default), or GPUs: 0,1")
+    add("--dtype", type=str.lower, choices=("float16", "float32", "float64"), default=absent)
+    add("--limit", dest=_CONFIG[0], metavar="SIZE", type=size, default=absent, help="for a pass")
+    add("--total", dest=_CONFIG[1], metavar="SIZE", type=size, default=absent, help="for WD")
+    add(
+        "--policy",
+        dest=_CONFIG[2],
+        metavar="NAME",
+        type=_argument(_settings.parse_policy),
+        default=absent,
+        help="power_of_two, all or undivided",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from chainer_ub.tools import _tune_job
+
+    config = {name: value for name, value in vars(args).items() if name in _CONFIG}
+    job = _tune_job.Job(args.model, args.batch, args.image, config)
+    if summary := _tune_job.run(job, args.devices):
+        print(summary)
+    return 0

@@ -1,0 +1,1 @@
+"""What the command line runs. Private, but for the names that ``chainer_ub`` exports."""

@@ -1,0 +1,193 @@
+"""What is installed, which back ends are live, and a self-test of each."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import platform
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import chainer
+import numpy
+
+from chainer_ub import __version__
+from chainer_ub.convolution import database
+from chainer_ub.convolution.cpu import engine as cpu
+from chainer_ub.convolution.cudnn import binding
+from chainer_ub.convolution.cudnn import engine as gpu
+from chainer_ub.convolution.engine import Engine
+from chainer_ub.convolution.errors import Refusal
+from chainer_ub.convolution.problem import Axis, Pass, Problem, Task
+from chainer_ub.convolution.verification import BROKEN, Probe
+
+_PROBLEMS = (
+    Problem(16, 16, 1, *[Axis(14, 14, 3, pad=1)] * 2),
+    Problem(16, 8, 1, *[Axis(14, 14, 1)] * 2),
+)
+_MPI_TEST = """
+from mpi4py import MPI
+assert MPI.COMM_SELF.allreduce(3) == 3
+print(" ".join(MPI.Get_library_version().splitlines()[0].split()))
+"""
+
+
+class Finding(NamedTuple):
+    subject: str
+    state: str
+    """'ok', 'absent' or 'failed'."""
+    detail: str
+
+
+class _Absent(Exception):
+    pass
+
+
+def _versions() -> str:
+    names = "numpy", "scipy"
+    libraries = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
+    return f"chainer_ub {__version__}, Python {platform.python_version()}, {libraries}"
+
+
+def _chainer() -> str:
+    x = chainer.Variable(numpy.array(3.0))
+    (x * x).backward()
+    if x.grad != 6:
+        raise RuntimeError(f"the derivative of x * x at 3 came out as {x.grad}")
+    return f"{chainer.__version__} at {chainer.__path__[0]}"
+
+
+def _database() -> str:
+    store = database.Database(database.default_path())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        store.record("doctor", "")
+        if store.path.exists():
+            store.save("doctor", "")  # An empty record takes the write lock and adds nothing.
+    return f"{store.path}{'' if store.path.exists() else ' (not made yet)'}"
+
+
+def self_test(engine: Engine, tier: int) -> str:
+    """Compares every algorithm of a tier, in every pass, with the float64 reference."""
+    passed, worst = set(), 0.0
+    for task in (Task(problem, kind, "float32") for problem in _PROBLEMS for kind in Pass):
+        probe, sound = Probe(engine, task), 0
+        for algorithm in engine.tiers(task)[tier]:
+            try:
+                error = probe.error(algorithm, 2**26)
+            except Refusal:
+                continue
+            if error is not None and error > BROKEN:
+                raise RuntimeError(f"{algorithm.name} is off by {error:.1e} in {task.kind!s}")
+            if error is not None and error <= algorithm.tolerance(task):
+                passed.add(algorithm.name.partition("/")[0])
+                worst, sound = max(worst, error), sound + 1
+        if not sound:
+            raise RuntimeError(f"no algorithm passed in {task.kind!s}. {engine.remark}".strip())
+    return f"{', '.join(sorted(passed))} within {worst:.0e}"
+
+
+def _cpu() -> str:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        engine = cpu.current_engine()
+    result = f"{engine.key}; {self_test(engine, 0)}"
+    if engine.remark:
+        raise _Absent(f"install a C compiler and reinstall to get them; {result}")
+    return result
+
+
+def _cupy() -> Any:
+    if not chainer.backends.cuda.available:
+        error = chainer.backends.cuda._resolution_error
+        if importlib.util.find_spec("cupy"):
+            raise RuntimeError(f"CuPy does not import: {error}")
+        raise _Absent("not installed; it comes with the cuda12 and cuda13 extras")
+    return chainer.backends.cuda.cupy
+
+
+def _gpu_count() -> int:
+    cupy = _cupy()
+    try:
+        return int(cupy.cuda.runtime.getDeviceCount())
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise _Absent(f"no GPU for CuPy {cupy.__version__}: {error}") from error
+
+
+def _cudnn_library() -> str:
+    try:
+        cudnn = binding.load()
+    except OSError as error:
+        raise _Absent(str(error)) from error
+    task = Task(_PROBLEMS[0], Pass.FORWARD, "float32")
+    shape = cudnn.output_shape(cudnn.describe(task, 2, binding.Math.FMA_MATH))
+    if shape != task.problem.y_shape(2):
+        raise RuntimeError(f"cuDNN {cudnn.version} gives the wrong output shape {shape}")
+    return f"{cudnn.version}; descriptors work"
+
+
+def _gpu(index: int, use_cudnn: bool) -> str:
+    if use_cudnn:
+        _cudnn_library()
+    with _cupy().cuda.Device(index), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        engine = gpu.engine_for(index, gpu.Mode(use_cudnn))
+        return f"{engine.key}; {self_test(engine, 0 if use_cudnn else 1)}"
+
+
+def _nccl() -> str:
+    cupy = _cupy()
+    try:
+        from cupy.cuda import nccl
+
+        version = nccl.get_version()
+    except (ImportError, AttributeError) as error:
+        raise _Absent(f"NCCL did not load: {error}") from error
+    _gpu_count()
+    comm, values = nccl.NcclCommunicator(1, nccl.get_unique_id(), 0), cupy.arange(8, dtype="f")
+    sums = cupy.zeros_like(values)
+    comm.allReduce(values.data.ptr, sums.data.ptr, 8, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, 0)
+    is_right = bool((sums == values).all())
+    comm.destroy()
+    if not is_right:
+        raise RuntimeError(f"NCCL {version} got an allreduce on one rank wrong")
+    return f"{version}; allreduce on one rank works"
+
+
+def _mpi() -> str:
+    if not importlib.util.find_spec("mpi4py"):
+        raise _Absent("not installed; it comes with the mpi extra")
+    # In another process, because a broken MPI aborts or hangs as it starts.
+    run = subprocess.run(
+        [sys.executable, "-c", _MPI_TEST], capture_output=True, text=True, timeout=30
+    )
+    if run.returncode:
+        raise RuntimeError(" ".join(run.stderr.splitlines()[-3:]))
+    return f"{run.stdout.strip()}; allreduce on one rank works"
+
+
+def _examine(subject: str, check: Callable[[], object]) -> Finding:
+    try:
+        return Finding(subject, "ok", str(check()))
+    except _Absent as reason:
+        return Finding(subject, "absent", str(reason))
+    except Exception as error:
+        return Finding(subject, "failed", " ".join(f"{type(error).__name__}: {error}".split()))
+
+
+def examine() -> Iterator[Finding]:
+    yield _examine("versions", _versions)
+    yield _examine("Chainer", _chainer)
+    yield _examine("database", _database)
+    yield _examine("CPU kernels", _cpu)
+    yield _examine("MPI", _mpi)
+    yield (gpus := _examine("GPUs", _gpu_count))
+    yield _examine("cuDNN library", _cudnn_library)
+    for index in range(int(gpus.detail) if gpus.state == "ok" else 0):
+        yield _examine(f"GPU {index} cuDNN", partial(_gpu, index, use_cudnn=True))
+        yield _examine(f"GPU {index} im2col", partial(_gpu, index, use_cudnn=False))
+    yield _examine("NCCL", _nccl)

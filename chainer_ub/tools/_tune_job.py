@@ -1,0 +1,102 @@
+"""``chainer-ub tune``: a named model on given devices, a process to each."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import chainer
+
+from chainer_ub.convolution import runtime
+from chainer_ub.tools import _models
+from chainer_ub.tools._tune import from_all_ranks, tune
+
+_SET_BY_MPIEXEC = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "PMIX_RANK"
+
+
+class Job(NamedTuple):
+    model: str
+    batches: Sequence[int]
+    image: Sequence[int] | None
+    config: dict[str, Any]
+
+
+class _ProcessGroup(NamedTuple):
+    """As much of a communicator as ``tune`` needs, among the processes of one command."""
+
+    rank: int
+    slots: Any
+    barrier: Any
+
+    def allgather(self, value: object) -> list[Any]:
+        self.slots[self.rank] = value
+        self.barrier.wait()
+        values = self.slots[:]
+        self.barrier.wait()
+        return values
+
+
+def _device(index: int) -> Any:
+    if index < 0:
+        return chainer.get_device("@numpy")
+    try:
+        count = chainer.backends.cuda.cupy.cuda.runtime.getDeviceCount()
+    except (AttributeError, RuntimeError):
+        count = 0
+    if index >= count:
+        raise ValueError(f"no GPU {index}: CuPy finds {count}; `chainer-ub doctor` says more")
+    return chainer.get_device(f"@cupy:{index}")
+
+
+def _run(job: Job, index: int, comm: Any) -> int:
+    with ExitStack() as stack:
+        for name, value in job.config.items():
+            stack.enter_context(chainer.using_config(name, value))
+        device, model, image = _prepare(job, index, comm)
+        stack.enter_context(chainer.using_device(device))
+        inputs = (device.xp.zeros((batch, *image), chainer.get_dtype()) for batch in job.batches)
+        try:
+            return sum(tune(model, x, comm=comm) for x in inputs)
+        except chainer.utils.type_check.InvalidType as error:
+            size, reason = "x".join(map(str, image)), " ".join(str(error).split())
+            raise ValueError(f"{job.model} does not take images of {size}: {reason}") from error
+
+
+def _prepare(job: Job, index: int, comm: Any) -> tuple[Any, chainer.Link, Sequence[int]]:
+    made = []
+
+    def make() -> None:
+        device, recipe = _device(index), _models.find(job.model)
+        if not (image := job.image or recipe.image):
+            raise ValueError(f"give --image for {job.model}, such as --image 3x224x224")
+        model = recipe.factory()
+        if not isinstance(model, chainer.Link):
+            raise ValueError(f"{job.model} returned a {type(model).__name__}, not a chainer.Link")
+        made.append((device, model.to_device(device), image))
+
+    from_all_ranks(comm, make)
+    return made[0]
+
+
+def run(job: Job, devices: Sequence[int]) -> str | None:
+    """Returns what to tell the user, on the first rank alone."""
+    if any(name in os.environ for name in _SET_BY_MPIEXEC):
+        from mpi4py import MPI
+
+        on_host = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED).rank
+        passes = _run(job, devices[on_host % len(devices)], MPI.COMM_WORLD)
+        if MPI.COMM_WORLD.rank:
+            return None
+    elif len(devices) == 1:
+        passes = _run(job, devices[0], None)
+    else:
+        spawn = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
+        with spawn.Manager() as manager, ProcessPoolExecutor(len(devices), spawn) as pool:
+            shared = manager.list([None] * len(devices)), manager.Barrier(len(devices))
+            groups = [_ProcessGroup(rank, *shared) for rank in range(len(devices))]
+            passes = max(pool.map(_run, [job] * len(devices), devices, groups))
+    return f"Tuned {passes} passes of {job.model} into {runtime.shared.database.path}"
