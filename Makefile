@@ -11,7 +11,7 @@ BUILD_INPUTS := setup.py pyproject.toml $(sort $(wildcard build_support/*.* chai
 # Named by content, so that a deleted source or a moved checkout counts as a change too.
 STAMP := $(VENV)/.installed-$(firstword $(shell { pwd; echo $(INSTALL); cat $(BUILD_INPUTS); } | cksum))
 
-.PHONY: test demo lint format venv
+.PHONY: test demo lint format venv gpu-wheels gpu-check
 
 test: venv
 	"$(BIN)/pytest" $(PYTEST_ARGS)
@@ -27,6 +27,23 @@ lint: venv
 format: venv
 	"$(BIN)/ruff" check --fix-only .
 	"$(BIN)/ruff" format .
+
+# The GPU check runs on $(PYTHON)'s own CuPy, cuDNN, NumPy, SciPy and PyTorch. gpu-wheels, which
+# needs a package index, gathers the rest; gpu-check then needs no network.
+GPU_SITE := $(abspath build/gpu-site)
+
+gpu-wheels:
+	rm -rf wheelhouse/gpu
+	$(PYTHON) -m pip wheel --wheel-dir wheelhouse/gpu --no-deps .
+	$(PYTHON) -m pip wheel --wheel-dir wheelhouse/gpu filelock hypothesis mpi4py mpich packaging \
+		platformdirs protobuf pytest pytest-timeout setuptools six threadpoolctl typing_extensions
+
+# The wheel supplies Chainer; the Python files come from the checkout, so that edits count.
+gpu-check:
+	rm -rf "$(GPU_SITE)"
+	$(if $(wildcard wheelhouse/gpu/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps \
+		--prefix "$(GPU_SITE)" --ignore-installed wheelhouse/gpu/*.whl)
+	$(PYTHON) benchmarks/gpu_check.py --packages "$(GPU_SITE)" $(GPU_CHECK_ARGS)
 
 venv: $(STAMP)
 

@@ -1,0 +1,101 @@
+"""What the benchmarks share: the layers, fair timing, and a record of the machine."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import chainer
+import numpy
+
+from chainer_ub.convolution import runtime
+from chainer_ub.convolution.cpu.engine import current_engine
+
+
+class Layer(NamedTuple):
+    name: str
+    in_channels: int
+    size: int
+    out_channels: int
+    kernel: int
+    stride: int = 1
+    pad: int = 0
+    groups: int = 1
+
+    def shapes(self, batch: int) -> tuple[tuple[int, ...], ...]:
+        """Of x, W and the gradient of y."""
+        out = (self.size + 2 * self.pad - self.kernel) // self.stride + 1
+        return (
+            (batch, self.in_channels, self.size, self.size),
+            (self.out_channels, self.in_channels // self.groups, self.kernel, self.kernel),
+            (batch, self.out_channels, out, out),
+        )
+
+    def arrays(self, batch: int) -> list[numpy.ndarray]:
+        random = numpy.random.default_rng(0)
+        return [random.standard_normal(shape, numpy.float32) for shape in self.shapes(batch)]
+
+    def three_passes(self, convolution_2d: Callable[..., Any], x: Any, w: Any, gy: Any) -> Any:
+        """Forward and both gradients, as (y, gx, gW)."""
+        x, w = chainer.Variable(x), chainer.Variable(w)
+        y = convolution_2d(x, w, stride=self.stride, pad=self.pad, groups=self.groups)
+        y.grad = gy
+        y.backward()
+        return y.array, x.grad, w.grad
+
+
+SUITE = (
+    Layer("AlexNet conv1", 3, 227, 96, 11, stride=4),
+    Layer("AlexNet conv2", 96, 27, 256, 5, pad=2),
+    Layer("AlexNet conv3", 256, 13, 384, 3, pad=1),
+    Layer("ResNet stem", 3, 224, 64, 7, stride=2, pad=3),
+    *(Layer(f"ResNet 3x3, {64 << i}", 64 << i, 56 >> i, 64 << i, 3, pad=1) for i in range(4)),
+    Layer("ResNet 3x3, strided", 128, 56, 128, 3, stride=2, pad=1),
+    Layer("ResNet 1x1", 256, 56, 64, 1),
+    Layer("VGG conv3", 256, 56, 256, 3, pad=1),
+    Layer("ResNeXt", 256, 28, 256, 3, pad=1, groups=32),
+    Layer("MobileNet depthwise", 128, 28, 128, 3, pad=1, groups=128),
+)
+ALEXNET = (
+    *SUITE[:3],
+    Layer("AlexNet conv4", 384, 13, 384, 3, pad=1),
+    Layer("AlexNet conv5", 384, 13, 256, 3, pad=1),
+)
+
+
+def seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def interleaved(contenders: Mapping[Any, Callable[[], object]], repeats: int) -> dict[Any, float]:
+    """Each contender's median seconds. They take turns, after one untimed run each."""
+    times: dict[Any, list[float]] = {name: [] for name in contenders}
+    for _ in range(repeats + 1):
+        for name, run in contenders.items():
+            time.sleep(0.05)  # Idle BLAS threads spin for a while, at the next one's expense.
+            times[name].append(seconds(run))
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+@contextmanager
+def empty_database() -> Iterator[None]:
+    """Plans come from this run's measurements alone. Child processes inherit the database."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["CHAINER_UB_CACHE"] = os.path.join(folder, "measurements.sqlite")
+        runtime.shared = runtime.Runtime()
+        with chainer.using_config("ub_show_tuning", False):
+            yield
+
+
+def print_machine() -> None:
+    print(f"NumPy {numpy.__version__}; {current_engine().key}")
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        if name in os.environ:
+            print(f"{name} is set and may slow BLAS: run under `env -u {name}`.")
