@@ -24,6 +24,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     try:
         return int(args.run(args))
-    except (ValueError, MemoryError) as error:
+    except (ValueError, RuntimeError, MemoryError) as error:
         print(f"chainer-ub {args.command}: error: {error}", file=sys.stderr)
         return 2

@@ -59,6 +59,9 @@ class Divider:
         slot = kind, self._seen[kind]
         self._seen[kind] += 1
         self._step[slot] = demand
+        if slot not in self._current:  # Networks that take turns each have their own division.
+            known = (each for each in reversed(self._solved.values()) if slot in each)
+            self._current = next(known, self._current)
         allotment = self._current.get(slot)
         return allotment.workspace if allotment else None
 

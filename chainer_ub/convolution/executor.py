@@ -37,7 +37,7 @@ def _aligned(size: int) -> int:
     return ceil_div(size, ALIGNMENT) * ALIGNMENT
 
 
-def _filter_bytes(task: Task) -> int:
+def filter_bytes(task: Task) -> int:
     return task.problem.weights * task.itemsize if task.staged[1] else 0
 
 
@@ -57,7 +57,7 @@ def _buffer_sizes(task: Task, setup: Setup) -> list[int] | None:
         return None
     x = math.prod(inner.problem.x_shape(setup.size)) if split or task.staged[0] else 0
     y = math.prod(inner.problem.y_shape(setup.size)) if split or task.staged[2] else 0
-    return [_filter_bytes(task), x * task.itemsize, y * task.itemsize, *own]
+    return [filter_bytes(task), x * task.itemsize, y * task.itemsize, *own]
 
 
 def workspace_bytes(task: Task, setup: Setup) -> int | None:
@@ -71,7 +71,7 @@ def staged_filter(task: Task, operands: Operands, memory: Array) -> Iterator[Ope
     x, w, y, bias = operands
     if bias is not None:
         bias = bias.astype(task.dtype, order="C", copy=not bias.flags.c_contiguous)
-    copy = task.dense(memory[: _filter_bytes(task)], w.shape) if task.staged[1] else w
+    copy = task.dense(memory[: filter_bytes(task)], w.shape) if task.staged[1] else w
     if copy is not w and task.kind is not Pass.BACKWARD_FILTER:
         copy[...] = w
     yield Operands(x, copy, y, bias)

@@ -136,19 +136,23 @@ class Runtime:
             try:
                 return executor.execute(engine, call.task, plan, operands, choices.tuner.limit)
             except (MemoryError, Refusal) as error:
-                # The plan was measured with more memory free, or for a neighbouring shape.
-                if isinstance(error, MemoryError) and plan.workspace:
-                    choices.tuner.limit = plan.workspace - 1
-                else:
-                    choices.tuner.dropped |= {segment.option.key for segment in plan.segments}
                 with self.lock:
-                    choices.options, choices.plans = (
-                        choices.tuner.options(operands, call.subject),
-                        {},
-                    )
-                    if not choices.options:
-                        self._choices.pop(call[:4], None)
+                    if not self._replace(call, operands, choices, plan, error):
                         raise
+
+    def _replace(
+        self, call: Call, operands: Operands, choices: _Choices, plan: Plan, error: Exception
+    ) -> bool:
+        """Rules out a plan that was measured with more memory free, or for a nearby shape."""
+        if isinstance(error, MemoryError) and plan.workspace:
+            choices.tuner.limit = plan.workspace - 1
+        else:
+            choices.tuner.dropped |= {segment.option.key for segment in plan.segments}
+        if options := choices.tuner.options(operands, call.subject):
+            choices.options, choices.plans = options, {}
+        else:
+            self._choices.pop(call[:4], None)  # The next call starts afresh.
+        return bool(options)
 
     def tune(self, call: Call, operands: Operands) -> list[Option]:
         """A pass's options, of which some add up to its batch."""

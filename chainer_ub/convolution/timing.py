@@ -9,7 +9,13 @@ from collections.abc import Mapping, Sequence
 from chainer_ub.convolution.database import Record, Timing
 from chainer_ub.convolution.engine import Engine
 from chainer_ub.convolution.errors import Refusal
-from chainer_ub.convolution.executor import Setup, micro_batches, staged_filter, workspace_bytes
+from chainer_ub.convolution.executor import (
+    Setup,
+    filter_bytes,
+    micro_batches,
+    staged_filter,
+    workspace_bytes,
+)
 from chainer_ub.convolution.problem import Array, Operands, Task
 
 _SAMPLE_SECONDS = 5e-4  # Quicker calls are timed several at once.
@@ -73,11 +79,8 @@ def measure(
     for most in sorted(set(needs.values()), reverse=True):
         # Only taking the workspace can raise this; if it does, the largest setups drop out.
         with contextlib.suppress(MemoryError), engine.workspace(most, 0) as memory:
-            # Page faults would be charged to whoever came first.
-            memory.fill(0)
-            operands[task.kind].fill(0)
             with staged_filter(task, operands, memory) as staged:
-                fitting = [setup for setup in setups if needs[setup] <= most]
+                fitting = {setup: size for setup, size in needs.items() if size <= most}
                 _measure_in(engine, task, fitting, staged, memory, record)
             break
     return {setup.key for setup in setups} - record.timings.keys()
@@ -86,7 +89,7 @@ def measure(
 def _measure_in(
     engine: Engine,
     task: Task,
-    setups: Sequence[Setup],
+    setups: Mapping[Setup, int],
     operands: Operands,
     memory: Array,
     record: Record,
@@ -94,12 +97,16 @@ def _measure_in(
     def is_odd(setup: Setup) -> bool:
         return not setup.alone and setup.size.bit_count() > 1
 
-    batch, odd_seconds = len(operands.x), 0.0
+    batch, odd_seconds, touched = len(operands.x), 0.0, filter_bytes(task)
+    operands[task.kind].fill(0)  # Page faults would be charged to whoever came first.
     for setup in sorted(setups, key=lambda setup: (is_odd(setup), setup.size, setup.bands)):
         costs = _costs(record, task, batch)
         if odd_seconds > _ODD_SIZES_SECONDS or not _worth_timing(engine, setup, costs, batch):
             record.timings[setup.key] = None
             continue
+        # Likewise, but only as far as needed: with no limit, the whole may exceed the machine.
+        memory[touched : setups[setup]].fill(0)
+        touched = max(touched, setups[setup])
         start = engine.clock()
         try:
             record.timings[setup.key] = _time(engine, task, setup, operands, memory)

@@ -47,6 +47,8 @@ class Probe:
     """Operands for a task, and the reference's result from them, computed in float64."""
 
     def __init__(self, engine: Engine, task: Task) -> None:
+        with engine.workspace(0, limit=0):
+            pass  # Frees a kept workspace, to which the arrays below would add.
         problem = _probe_problem(task.problem, engine.probe_values)
         self._engine = engine
         self._task = task._replace(problem=problem, staged=(False, False, False))

@@ -13,6 +13,8 @@ from chainer_ub.functions._context import running
 
 def _initialized(link: chainer.Link, x: Any) -> Any:
     if link.W.raw_array is None:
+        if x.ndim != 4:  # Before a wrong channel count is made permanent.
+            raise ValueError(f"x must be (images, channels, height, width), but it is {x.shape}")
         link._initialize_params(x.shape[1])
     return link.W
 

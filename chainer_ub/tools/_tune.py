@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import chainer
@@ -16,26 +16,24 @@ from chainer_ub.convolution.runtime import Call
 from chainer_ub.tools._trace import replica, trace
 
 _MOST_IMAGES = 2**16
-_Result = TypeVar("_Result")
+_Value = TypeVar("_Value")
 
 
-def from_all_ranks(comm: Any, work: Callable[[], _Result]) -> list[_Result]:
-    """Every rank's result. If one rank fails, all of them raise."""
-    if comm is None:
-        return [work()]
-    result, failure = None, None
+def _gather(comm: Any, value: _Value) -> list[_Value]:
+    return [value] if comm is None else getattr(comm, "mpi_comm", comm).allgather(value)
+
+
+@contextmanager
+def failing_together(comm: Any) -> Iterator[None]:
+    """If the block raises on one rank, it raises on all."""
     try:
-        result = work()
+        yield
     except Exception as error:
-        failure = error
-    mpi_comm = getattr(comm, "mpi_comm", comm)
-    replies = mpi_comm.allgather((result, failure and f"{type(failure).__name__}: {failure}"))
-    if failure:
-        raise failure
-    for rank, (_, message) in enumerate(replies):
+        _gather(comm, f"{type(error).__name__}: {error}")
+        raise
+    for rank, message in enumerate(_gather(comm, "")):
         if message:
             raise RuntimeError(f"rank {rank} failed with {message}")
-    return [result for result, _ in replies]
 
 
 def _options(call: Call) -> list[planner.Option]:
@@ -70,25 +68,19 @@ def deal(needs: Sequence[dict[tuple[str, str], int]]) -> dict[tuple[str, str], i
 
 
 def _tune_calls(model: chainer.Link, inputs: Sequence[Any], comm: Any) -> list[Call]:
-    calls: list[Call] = []
-
-    def list_needs() -> dict[tuple[str, str], int]:
-        calls.extend(trace(model, inputs))
-        return {_family(call): _work(call) for call in calls}
-
-    def measure_share() -> dict[tuple[str, str], Any]:
-        mine = {call[:4]: call for call in calls if owners[_family(call)] == rank}.values()
-        with chainer.using_device(model.device):
-            for call in mine:
-                _options(call)
-        return {_family(call): runtime.shared.database.record(*_family(call)) for call in mine}
-
-    rank = 0 if comm is None else comm.rank
-    owners = deal(from_all_ranks(comm, list_needs))
-    needed = set(map(_family, calls))
-    for other, records in enumerate(from_all_ranks(comm, measure_share)):
-        for family in records.keys() & needed if other != rank else ():
-            runtime.shared.database.merge(*family, records[family])
+    with failing_together(comm):
+        calls = trace(model, inputs)
+    needs = {_family(call): _work(call) for call in calls}
+    owners, rank = deal(_gather(comm, needs)), 0 if comm is None else comm.rank
+    mine = {call[:4]: call for call in calls if owners[_family(call)] == rank}.values()
+    with failing_together(comm), chainer.using_device(model.device):
+        for call in mine:
+            _options(call)
+    database = runtime.shared.database
+    measured = {_family(call): database.record(*_family(call)) for call in mine}
+    for records in _gather(comm, measured):
+        for family in (records.keys() & needs.keys()) - measured.keys():
+            database.merge(*family, records[family])
     return calls
 
 
@@ -128,8 +120,7 @@ def divide_batch(
     >>> sum(divide_batch(16, model, numpy.zeros((8, 3, 16, 16), "f"), devices=["@numpy"] * 2))
     16
     """
-
-    def checked_total() -> int:
+    with failing_together(comm):
         if (comm is None) == (not devices):
             raise ValueError("divide_batch takes either comm or devices")
         count = len(devices) or comm.size
@@ -137,13 +128,13 @@ def divide_batch(
             raise ValueError(f"total must be from {count} to {_MOST_IMAGES} images, not {total!r}")
         if chainer.config.cudnn_deterministic:
             raise ValueError("divide_batch depends on timing: turn cudnn_deterministic off for it")
-        return int(total)
-
-    if len(totals := set(from_all_ranks(comm, checked_total))) > 1:
+    if len(totals := set(_gather(comm, int(total)))) > 1:
         raise ValueError(f"the ranks disagree on total: {sorted(totals)}")
     if comm is not None:
         calls = _tune_calls(model, inputs, comm)
-        return planner.balance(from_all_ranks(comm, partial(_curve, model, calls, total)), total)
+        with failing_together(comm):
+            curve = _curve(model, calls, total)
+        return planner.balance(_gather(comm, curve), total)
     curves = []
     for device in map(chainer.get_device, devices):
         placed = replica(model).to_device(device)

@@ -13,7 +13,7 @@ import chainer
 
 from chainer_ub.convolution import runtime
 from chainer_ub.tools import _models
-from chainer_ub.tools._tune import from_all_ranks, tune
+from chainer_ub.tools._tune import failing_together, tune
 
 _SET_BY_MPIEXEC = "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "PMIX_RANK"
 
@@ -52,34 +52,31 @@ def _device(index: int) -> Any:
     return chainer.get_device(f"@cupy:{index}")
 
 
+def _model(job: Job) -> tuple[chainer.Link, Sequence[int]]:
+    recipe = _models.find(job.model)
+    if not (image := job.image or recipe.image):
+        raise ValueError(f"give --image for {job.model}, such as --image 3x224x224")
+    model = recipe.factory()
+    if not isinstance(model, chainer.Link):
+        raise ValueError(f"{job.model} returned a {type(model).__name__}, not a chainer.Link")
+    return model, image
+
+
 def _run(job: Job, index: int, comm: Any) -> int:
     with ExitStack() as stack:
         for name, value in job.config.items():
             stack.enter_context(chainer.using_config(name, value))
-        device, model, image = _prepare(job, index, comm)
-        stack.enter_context(chainer.using_device(device))
-        inputs = (device.xp.zeros((batch, *image), chainer.get_dtype()) for batch in job.batches)
+        with failing_together(comm):
+            device = _device(index)
+            stack.enter_context(chainer.using_device(device))
+            model, image = _model(job)
+            model.to_device(device)
+            images = device.xp.zeros((max(job.batches), *image), chainer.get_dtype())
         try:
-            return sum(tune(model, x, comm=comm) for x in inputs)
+            return sum(tune(model, images[:batch], comm=comm) for batch in job.batches)
         except chainer.utils.type_check.InvalidType as error:
             size, reason = "x".join(map(str, image)), " ".join(str(error).split())
             raise ValueError(f"{job.model} does not take images of {size}: {reason}") from error
-
-
-def _prepare(job: Job, index: int, comm: Any) -> tuple[Any, chainer.Link, Sequence[int]]:
-    made = []
-
-    def make() -> None:
-        device, recipe = _device(index), _models.find(job.model)
-        if not (image := job.image or recipe.image):
-            raise ValueError(f"give --image for {job.model}, such as --image 3x224x224")
-        model = recipe.factory()
-        if not isinstance(model, chainer.Link):
-            raise ValueError(f"{job.model} returned a {type(model).__name__}, not a chainer.Link")
-        made.append((device, model.to_device(device), image))
-
-    from_all_ranks(comm, make)
-    return made[0]
 
 
 def run(job: Job, devices: Sequence[int]) -> str | None:

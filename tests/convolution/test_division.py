@@ -79,11 +79,12 @@ def test_short_batches_evaluation_and_nearby_sizes_keep_the_division(solved):
 
 
 def test_alternating_networks_are_each_solved_once(solved):
-    models = ub.convert(network(1)), ub.convert(network(2))
+    models = ub.convert(L.Convolution2D(16, 4, 1)), ub.convert(network(2))
     with settings(ub_total_workspace=TOTAL):
         for model in models * 4:
             step(model)
     assert solved == [3, 6]
+    assert [entry.is_divided for entry in entries()] == [True] * 9
 
 
 def test_inference_alone_is_divided(solved):

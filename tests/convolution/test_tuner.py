@@ -21,6 +21,7 @@ from support import (
 import chainer_ub as ub
 from chainer_ub.convolution import timing
 from chainer_ub.convolution.cpu.direct import Direct
+from chainer_ub.convolution.cpu.engine import CpuEngine
 from chainer_ub.convolution.cpu.im2col import Im2col
 from chainer_ub.convolution.cpu.winograd import Winograd
 from chainer_ub.convolution.database import Timing
@@ -232,6 +233,22 @@ def test_a_limit_that_nothing_fits_names_the_layer_and_the_least_for_all_its_pas
         train(least - 1)
     train(least)
     assert max(entry.plan.workspace for entry in entries()) == least
+
+
+def test_with_no_limit_tuning_touches_only_the_memory_that_it_tries(monkeypatch):
+    def fake(engine, task, setup, operands, memory):
+        untouched.append(int(memory[-1]))
+        return Timing(0.0, setup.size * (1e-6 if setup.algorithm.name == "im2col" else 1e-7))
+
+    def marked(self, size, limit):
+        return contextlib.nullcontext(numpy.full(size, 7, numpy.uint8))
+
+    untouched = []
+    monkeypatch.setattr(timing, "_time", fake)
+    monkeypatch.setattr(CpuEngine, "workspace", marked)
+    with settings(ub_workspace_limit=None):
+        convolution_2d(random(32, 3, 20, 20), random(4, 3, 5, 5))
+    assert set(untouched) == {7}
 
 
 def test_progress_in_a_log(capsys):

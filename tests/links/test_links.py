@@ -5,6 +5,7 @@ import chainer
 import chainer.links as L
 import numpy
 import pytest
+from chainer.link_hooks import SpectralNormalization
 from support import assert_close, entries, random
 
 import chainer_ub as ub
@@ -70,6 +71,35 @@ def test_copies(make, duplicate):
     twin = duplicate(link)
     assert type(twin) is type(link)
     assert_same(run(twin), expected)
+
+
+def test_a_bad_first_input_does_not_fix_the_channels(make):
+    link = make(ub.links, None)
+    with pytest.raises(ValueError, match=r"images, channels.*\(4, 8, 8\)"):
+        link(random(4, 8, 8))
+    assert link.W.array is None
+
+
+def test_link_hooks_and_static_graphs():
+    def losses(module):
+        class Model(chainer.Chain):
+            @chainer.static_graph
+            def forward(self, x):
+                return self.second(self.first(x))
+
+        numpy.random.seed(0)
+        model, hooked = Model(), module.Convolution2D(None, 4, 3)
+        hooked.add_hook(SpectralNormalization())
+        with model.init_scope():
+            model.first = module.Convolution2D(4, 4, 3)
+            model.second = module.Deconvolution2D(4, 2, 3)
+        optimizer = chainer.optimizers.SGD(0.1).setup(chainer.ChainList(hooked, model))
+        for seed in range(4):
+            loss = chainer.functions.mean(model(hooked(random(3, 4, 9, 9, seed=seed))) ** 2)
+            optimizer.update(lambda loss=loss: loss)
+            yield loss.item()
+
+    assert list(losses(ub.links)) == pytest.approx(list(losses(L)), rel=1e-4)
 
 
 def test_from_params():

@@ -139,7 +139,7 @@ finish([
 ])
 """
     first, second = on_ranks(code, 2)
-    assert first[0].startswith("rank 1 failed with InvalidType") and "ndim" in second[0]
+    assert first[0].startswith("rank 1 failed with ValueError") and "(3, 12, 12)" in second[0]
     assert all("ub_workspace_limit is 1 B" in messages[1] for messages in (first, second))
     assert first[2] == second[2] == "the ranks disagree on total: [8, 9]"
 
