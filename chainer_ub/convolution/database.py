@@ -107,7 +107,8 @@ class Database:
         self.save(engine, task)
 
     def _connect(self) -> closing[sqlite3.Connection]:
-        return closing(sqlite3.connect(self.path, _LOCK_TIMEOUT_SECONDS, isolation_level=None))
+        connection = sqlite3.connect(self.path, timeout=_LOCK_TIMEOUT_SECONDS, isolation_level=None)
+        return closing(connection)
 
     def _read(self, key: tuple[str, str]) -> Record:
         record = Record()
