@@ -16,6 +16,23 @@ Kernel = Callable[[Array, Array], None]
 _TOLERANCE = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-12}
 
 
+def through_copies(kind: Pass, kernel: Kernel, x_copy: Array, y_copy: Array) -> Kernel:
+    """Runs ``kernel`` on whichever copies are not None, loading inputs and storing the output."""
+
+    def run(x: Array, y: Array) -> None:
+        if x_copy is not None and kind is not Pass.BACKWARD_DATA:
+            x_copy[...] = x
+        if y_copy is not None and kind is not Pass.FORWARD:
+            y_copy[...] = y
+        kernel(x if x_copy is None else x_copy, y if y_copy is None else y_copy)
+        if x_copy is not None and kind is Pass.BACKWARD_DATA:
+            x[...] = x_copy
+        if y_copy is not None and kind is Pass.FORWARD:
+            y[...] = y_copy
+
+    return run
+
+
 class Algorithm(abc.ABC):
     name: str
     is_speculative = False

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from chainer_ub.convolution import bands
-from chainer_ub.convolution.engine import Algorithm, Engine
+from chainer_ub.convolution.engine import Algorithm, Engine, through_copies
 from chainer_ub.convolution.planner import Option, Plan
 from chainer_ub.convolution.problem import Array, Operands, Pass, Task, ceil_div
 
@@ -92,27 +92,20 @@ def micro_batches(
         raise RuntimeError(f"{setup.algorithm.name} needs more workspace than its plan gave it")
     _, x_memory, y_memory, *own = buffers
     split, inner = _inner(task, setup)
-    (x, w, y, bias), size, kind = operands, setup.size, task.kind
+    (x, w, y, bias), size = operands, setup.size
     x_copy = task.dense(x_memory, inner.problem.x_shape(size)) if len(x_memory) else None
     y_copy = task.dense(y_memory, inner.problem.y_shape(size)) if len(y_memory) else None
 
     with setup.algorithm.open(inner, size, w, bias, own, accumulate) as kernel:
+        whole = through_copies(task.kind, kernel, x_copy, y_copy)
 
         def run(first: int) -> None:
             xs, ys = x[first : first + size], y[first : first + size]
             if split:
                 for _ in bands.each_band(task, split, xs, ys, x_copy, y_copy):
                     kernel(x_copy, y_copy)
-                return
-            if x_copy is not None and kind is not Pass.BACKWARD_DATA:
-                x_copy[...] = xs
-            if y_copy is not None and kind is not Pass.FORWARD:
-                y_copy[...] = ys
-            kernel(xs if x_copy is None else x_copy, ys if y_copy is None else y_copy)
-            if x_copy is not None and kind is Pass.BACKWARD_DATA:
-                xs[...] = x_copy
-            if y_copy is not None and kind is Pass.FORWARD:
-                ys[...] = y_copy
+            else:
+                whole(xs, ys)
 
         yield run
 

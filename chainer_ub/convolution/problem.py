@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import math
+from types import ModuleType
 from typing import Any, NamedTuple
 
 Array = Any  # A NumPy or CuPy array.
@@ -147,6 +149,9 @@ class Task(NamedTuple):
         if self.channels_last:
             return memory.view(self.dtype).reshape(n, h, w, c).transpose(0, 3, 1, 2)
         return memory.view(self.dtype).reshape(shape)
+
+    def empty(self, xp: ModuleType, shape: Shape) -> Array:
+        return self.dense(xp.empty(math.prod(shape) * self.itemsize, "uint8"), shape)
 
     @property
     def family(self) -> str:

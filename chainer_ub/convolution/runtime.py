@@ -42,6 +42,11 @@ class Call(NamedTuple):
     caller: Caller
 
     @property
+    def key(self) -> Hashable:
+        """What decides the options, whichever layer calls."""
+        return self.engine, self.task, self.batch, self.settings
+
+    @property
     def subject(self) -> str:
         return f"{self.caller.name or 'convolution'} ({self.task.problem})"
 
@@ -128,7 +133,7 @@ class Runtime:
             operands[kind].fill(0)
             return
         with self.lock:
-            choices = self._choices.get(call[:4]) or self._choose(call, operands)
+            choices = self._choices.get(call.key) or self._choose(call, operands)
             share = self._share(call, choices.options)
         while True:
             with self.lock:
@@ -151,7 +156,7 @@ class Runtime:
         if options := choices.tuner.options(operands, call.subject):
             choices.options, choices.plans = options, {}
         else:
-            self._choices.pop(call[:4], None)  # The next call starts afresh.
+            self._choices.pop(call.key, None)  # The next call starts afresh.
         return bool(options)
 
     def tune(self, call: Call, operands: Operands) -> list[Option]:
@@ -170,7 +175,7 @@ class Runtime:
         if precedent := self._precedents.get(self._kin(call)):
             options, tuner.remark = tuner.revisit(precedent[0]), precedent[1]
         choices = _Choices(tuner, options or self._tuned(call, operands, tuner))
-        return _remember(self._choices, call[:4], choices)
+        return _remember(self._choices, call.key, choices)
 
     def _kin(self, call: Call) -> Hashable:
         return call.engine, call.task.family, call.batch, call.settings

@@ -17,7 +17,6 @@ from chainer_ub.convolution.problem import (
     Operands,
     Pass,
     Problem,
-    Shape,
     Task,
     ceil_div,
 )
@@ -55,7 +54,7 @@ class Probe:
         random, image_scale = numpy.random.default_rng(0), 1 if task.dtype == "float16" else _TINY
         scales = image_scale, 1, image_scale
         self._unit = image_scale ** (2 if task.kind is Pass.BACKWARD_FILTER else 1)
-        arrays = [self._empty(shape, task.dtype) for shape in problem.shapes(_IMAGES)]
+        arrays = [self._task.empty(engine.xp, shape) for shape in problem.shapes(_IMAGES)]
         for index in sorted({0, 1, 2} - {task.kind}):
             values = random.random(arrays[index].shape, numpy.float32)
             values -= 0.5
@@ -65,16 +64,12 @@ class Probe:
         if task.kind is not Pass.BACKWARD_FILTER:
             arrays.append(engine.xp.asarray(random.random(arrays[task.kind].shape[1]) * self._unit))
         self._operands = Operands(*arrays)
-        self._expected = arrays[task.kind] = self._empty(arrays[task.kind].shape, "float64")
         wide = self._task._replace(dtype="float64")
+        self._expected = arrays[task.kind] = wide.empty(engine.xp, arrays[task.kind].shape)
         run_once(engine, wide, Setup(Reference(engine.xp), 1), Operands(*arrays))
         # The floor keeps a result that happens to cancel from condemning a sound algorithm.
         floor = 0.1 * self._unit * math.sqrt(self._expected.size)
         self._scale = max(self._distance(None), floor)
-
-    def _empty(self, shape: Shape, dtype: str) -> Array:
-        task = self._task._replace(dtype=dtype)
-        return task.dense(self._engine.xp.empty(math.prod(shape) * task.itemsize, "uint8"), shape)
 
     def _distance(self, result: Array | None) -> float:
         total, step = 0.0, ceil_div(len(self._expected), _IMAGES)

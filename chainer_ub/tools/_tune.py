@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -37,15 +36,13 @@ def failing_together(comm: Any) -> Iterator[None]:
 
 
 def _options(call: Call) -> list[planner.Option]:
-    task, xp = call.task, call.engine.xp
-
-    def filled(shape: Any) -> Any:
-        array = task.dense(xp.empty(math.prod(shape) * task.itemsize, "uint8"), shape)
+    arrays = [
+        call.task.empty(call.engine.xp, each) for each in call.task.problem.shapes(call.batch)
+    ]
+    for array in arrays:
         array.fill(0.01)
-        return array
-
     with runtime.shared.lock:
-        return runtime.shared.tune(call, Operands(*map(filled, task.problem.shapes(call.batch))))
+        return runtime.shared.tune(call, Operands(*arrays))
 
 
 def _family(call: Call) -> tuple[str, str]:
@@ -72,7 +69,7 @@ def _tune_calls(model: chainer.Link, inputs: Sequence[Any], comm: Any) -> list[C
         calls = trace(model, inputs)
     needs = {_family(call): _work(call) for call in calls}
     owners, rank = deal(_gather(comm, needs)), 0 if comm is None else comm.rank
-    mine = {call[:4]: call for call in calls if owners[_family(call)] == rank}.values()
+    mine = {call.key: call for call in calls if owners[_family(call)] == rank}.values()
     with failing_together(comm), chainer.using_device(model.device):
         for call in mine:
             _options(call)
@@ -95,16 +92,16 @@ def tune(model: chainer.Link, *inputs: Any, comm: Any = None) -> int:
     >>> tune(model, numpy.zeros((4, 3, 16, 16), "f"))
     2
     """
-    return len({call[:4] for call in _tune_calls(model, inputs, comm)})
+    return len({call.key for call in _tune_calls(model, inputs, comm)})
 
 
 def _curve(model: chainer.Link, calls: Sequence[Call], total: int) -> list[float]:
     """This device's seconds in convolution for each batch up to ``total``."""
     curves = {}
     with chainer.using_device(model.device):
-        for key, call in {call[:4]: call for call in calls}.items():
+        for key, call in {call.key: call for call in calls}.items():
             curves[key] = planner.seconds_by_batch(_options(call), total)
-    return numpy.sum([curves[call[:4]] for call in calls], axis=0).tolist()
+    return numpy.sum([curves[call.key] for call in calls], axis=0).tolist()
 
 
 def divide_batch(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from scipy.linalg import cython_blas
 
-from chainer_ub.convolution.problem import Array
+from chainer_ub.convolution.problem import Array, ceil_div
 
 _VECTORS = {"baseline": 16, "avx2": 32, "avx512": 64}
 LINE_BYTES = 64
@@ -49,7 +49,7 @@ def address(array: Array | None) -> int | None:
 def odd_lines(count: int, itemsize: int) -> int:
     """``count`` rounded up to an odd number of cache lines: such a step visits every cache set."""
     line = LINE_BYTES // itemsize
-    return (-(-count // line) | 1) * line
+    return (ceil_div(count, line) | 1) * line
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from chainer_ub.convolution.cudnn import binding
 from chainer_ub.convolution.cudnn.binding import Cudnn, CudnnRefusal, Descriptors, Math
 from chainer_ub.convolution.cudnn.device import Device
-from chainer_ub.convolution.engine import Algorithm, Kernel
+from chainer_ub.convolution.engine import Algorithm, Kernel, through_copies
 from chainer_ub.convolution.problem import Array, Axis, Pass, Problem, Task
 from chainer_ub.convolution.reference import Reference, add_bias, wide_sums, wide_sums_bytes
 
@@ -101,29 +101,25 @@ class CudnnAlgorithm(Algorithm):
         )
         x_copy = task.dense(x_memory, seen.problem.x_shape(size)) if len(x_memory) else None
         y_copy = task.dense(y_memory, seen.problem.y_shape(size)) if len(y_memory) else None
-        inside = ..., slice(task.problem.rows.size), slice(task.problem.columns.size)
-        if x_copy is not None and seen != task:
-            x_copy.fill(0)
+        if x_copy is not None:
+            if seen != task:
+                x_copy.fill(0)
+            # A view that starts where the padded copy does, so its pointer serves for the whole.
+            x_copy = x_copy[..., : task.problem.rows.size, : task.problem.columns.size]
         sums = None
 
-        def run(x: Array, y: Array) -> None:
+        def call(x: Array, y: Array) -> None:
             nonlocal accumulate
-            if x_copy is not None and kind is not Pass.BACKWARD_DATA:
-                x_copy[inside] = x
-            if y_copy is not None and kind is not Pass.FORWARD:
-                y_copy[...] = y
-            at = x if x_copy is None else x_copy, w, y if y_copy is None else y_copy
             adds = kind is Pass.BACKWARD_FILTER and accumulate and sums is None
-            convolve([pointer(array) for array in at], adds)
+            convolve([pointer(x), pointer(w), pointer(y)], adds)
             accumulate = not task.alone
-            if kind is Pass.FORWARD:
-                if y_copy is not None:
-                    y[...] = y_copy
-                add_bias(y, bias)
-            elif kind is Pass.BACKWARD_DATA:
-                if x_copy is not None:
-                    x[...] = x_copy[inside]
-                add_bias(x, bias)
+
+        copy_and_call = through_copies(kind, call, x_copy, y_copy)
+
+        def run(x: Array, y: Array) -> None:
+            copy_and_call(x, y)
+            if kind is not Pass.BACKWARD_FILTER:
+                add_bias(y if kind is Pass.FORWARD else x, bias)
             elif sums is not None:
                 self._device.cupy.add(sums, w, out=sums)
 
