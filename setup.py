@@ -4,25 +4,28 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-kernels = Extension(
-    "chainer_ub.convolution.cpu._kernels",
-    sources=sorted(glob("chainer_ub/convolution/cpu/*.c")),
-    depends=sorted(glob("chainer_ub/convolution/cpu/*.h")),
-    # No -march: the kernels pick their instruction set at run time.
-    extra_compile_args=[
-        "-O3",
-        "-std=gnu11",
-        "-ffp-contract=fast",
-        "-pthread",
-        "-fvisibility=hidden",
-        "-g0",
-    ],
-    extra_link_args=["-pthread"],
-    py_limited_api=True,  # Plain C loaded by ctypes, so one wheel serves every Python.
-    optional=True,  # Without a compiler the package runs on its NumPy path.
-)
+
+def kernels(package: str, *flags: str) -> Extension:
+    return Extension(
+        f"chainer_ub.{package}.cpu._kernels",
+        sources=sorted(glob(f"chainer_ub/{package}/cpu/*.c")),
+        depends=sorted(glob(f"chainer_ub/{package}/**/*.h", recursive=True)),
+        # No -march: the kernels pick their instruction set at run time.
+        extra_compile_args=["-O3", "-std=gnu11", "-pthread", "-fvisibility=hidden", "-g0", *flags],
+        extra_link_args=["-pthread"],
+        libraries=["m"],
+        py_limited_api=True,  # Plain C loaded by ctypes, so one wheel serves every Python.
+        optional=True,  # Without a compiler the package runs on its NumPy path.
+    )
+
+
+libraries = [
+    kernels("convolution", "-ffp-contract=fast"),
+    # No fused multiply-add: ranks on different processors must decode to the same bits.
+    kernels("codecs", "-ffp-contract=off", "-fno-trapping-math", "-Wno-psabi"),
+]
 
 setup(
-    ext_modules=[kernels] if kernels.sources else [],
+    ext_modules=[library for library in libraries if library.sources],
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

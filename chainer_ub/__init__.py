@@ -12,7 +12,8 @@ TYPE_CHECKING = False  # Importing typing would cost more than the rest of the s
 if TYPE_CHECKING:
     from types import ModuleType
 
-    from chainer_ub import functions, links
+    from chainer_ub import codecs, collectives, functions, links
+    from chainer_ub.communicators import create_communicator, create_multi_node_optimizer
     from chainer_ub.convolution.errors import WorkspaceLimitError
     from chainer_ub.functions._explain import explain
     from chainer_ub.links._convert import convert
@@ -22,7 +23,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "WorkspaceLimitError",
+    "codecs",
+    "collectives",
     "convert",
+    "create_communicator",
+    "create_multi_node_optimizer",
     "divide_batch",
     "explain",
     "functions",
@@ -31,10 +36,12 @@ __all__ = [
     "tune",
 ]
 
-_SUBPACKAGES = ("functions", "links")
+_SUBPACKAGES = ("codecs", "collectives", "functions", "links")
 _HOMES = {
     "WorkspaceLimitError": "convolution.errors",
     "convert": "links._convert",
+    "create_communicator": "communicators",
+    "create_multi_node_optimizer": "communicators",
     "divide_batch": "tools._tune",
     "explain": "functions._explain",
     "patch": "links._patch",

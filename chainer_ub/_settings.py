@@ -1,4 +1,4 @@
-"""The ``ub_*`` entries of Chainer's configuration: their defaults, and how they are spelled."""
+"""How options are spelled, and the ``ub_*`` entries of Chainer's configuration."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import numbers
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 UNLIMITED = 2**62
 
 _SIZE = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgt])i?)?(?:b|bytes?)?")
+_POWER = re.compile(r"(\d{1,2})(?:\*\*|\^)\(?([-+]?\d{1,3})\)?")
 _POLICIES = {
     "all": "all",
     "poweroftwo": "power_of_two",
@@ -39,8 +42,13 @@ def parse_size(value: object) -> int | None:
     return min(int(float(value)), UNLIMITED)
 
 
+def plain_name(value: object) -> str:
+    """``One-Bit``, ``one_bit`` and ``oneBit`` are one name."""
+    return re.sub(r"[\s_-]", "", str(value)).lower()
+
+
 def parse_policy(value: object) -> str:
-    name = re.sub(r"[\s_-]", "", str(value)).lower()
+    name = plain_name(value)
     if name not in _POLICIES:
         raise ValueError("expected 'power_of_two', 'all' or 'undivided'")
     return _POLICIES[name]
@@ -51,6 +59,51 @@ def parse_switch(value: object) -> bool:
     if word not in _YES + _NO:
         raise ValueError("expected true or false")
     return word in _YES
+
+
+def _parse_number(value: Any) -> float:
+    """NaN unless it is a number, or text such as ``1e-3``, ``2**-10`` or ``2^-10``."""
+    power = _POWER.fullmatch(value.replace(" ", "")) if isinstance(value, str) else None
+    try:
+        number = float(power[1]) ** int(power[2]) if power else float(value)
+    except (TypeError, ValueError, ArithmeticError):
+        return math.nan
+    return math.nan if isinstance(value, bool) else number
+
+
+def parse_positive(value: object) -> float:
+    number = _parse_number(value)
+    if not 1e-30 <= number <= 1e30:
+        raise ValueError("expected a number from 1e-30 to 1e30, such as 0.001 or 2**-10")
+    return number
+
+
+def whole_number(least: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        number = _parse_number(value)
+        if not (least <= number <= 2**53 and number.is_integer()):
+            raise ValueError(f"expected a whole number, {least} or more")
+        return int(number)
+
+    return parse
+
+
+def one_of(*names: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        for name in names:
+            if plain_name(name) == plain_name(value):
+                return name
+        raise ValueError(f"expected one of {', '.join(names)}")
+
+    return parse
+
+
+def option(name: str, value: object, parse: Callable[[object], T]) -> T:
+    """The clean value of an option, or an error that names it."""
+    try:
+        return parse(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is {value!r:.80}: {error}") from None
 
 
 _ENTRIES: dict[str, tuple[Callable[[object], Any], object]] = {
@@ -80,8 +133,4 @@ def register(global_config: object) -> None:
 
 def read(config: object, name: str) -> Any:
     """The clean value of one entry."""
-    value = getattr(config, name)
-    try:
-        return _ENTRIES[name][0](value)
-    except ValueError as error:
-        raise ValueError(f"{name} (or {_variable(name)}) is {value!r:.80}: {error}") from None
+    return option(f"{name} (or {_variable(name)})", getattr(config, name), _ENTRIES[name][0])

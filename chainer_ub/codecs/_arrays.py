@@ -1,0 +1,43 @@
+"""What array code needs to run on NumPy and CuPy alike."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy
+
+Array = Any
+Shape = tuple[int, ...]
+
+
+def module_of(array: Array) -> Any:
+    if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        return sys.modules["cupy"]
+    if isinstance(array, numpy.ndarray):
+        return numpy
+    raise TypeError(f"expected a NumPy or CuPy array, not {type(array).__name__}")
+
+
+def to_host(array: Array) -> Array:
+    return array if module_of(array) is numpy else array.get()
+
+
+def as_bytes(numbers: Array, dtype: str) -> Array:
+    """Each row's numbers as that type's bytes."""
+    return numbers.astype(dtype, order="C").view("uint8")
+
+
+def as_numbers(data: Array, dtype: str) -> Array:
+    return data.copy().view(dtype)
+
+
+def pack_bits(bits: Array) -> Array:
+    """Each row's bits, the first in the lowest place, with zeros to fill the last byte."""
+    xp = module_of(bits)
+    padded = xp.pad(bits.astype("uint8"), ((0, 0), (0, -bits.shape[1] % 8)))
+    return xp.packbits(padded.ravel(), bitorder="little").reshape(len(bits), -1)
+
+
+def unpack_bits(data: Array) -> Array:
+    return module_of(data).unpackbits(data.ravel(), bitorder="little").reshape(len(data), -1)

@@ -1,0 +1,1 @@
+"""The codecs as C kernels."""

@@ -1,0 +1,54 @@
+"""Loads and calls the C kernels, which run without the GIL."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+from chainer_ub.codecs._arrays import Array
+from chainer_ub.codecs._frame import Frame, damaged
+
+if TYPE_CHECKING:
+    from chainer_ub.codecs._grouped import GroupedCodec
+
+_ADDRESS, _SIZE = ctypes.c_void_p, ctypes.c_int64
+_ARGUMENTS: dict[str, list[Any]] = {
+    "encode": [_ADDRESS, _ADDRESS, ctypes.c_uint32, _ADDRESS],
+    "decode": [_ADDRESS, _SIZE, _ADDRESS, ctypes.c_float, ctypes.c_int],
+}
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    spec = importlib.util.find_spec(f"{__package__}._kernels")
+    return ctypes.CDLL(spec.origin) if spec else None
+
+
+@functools.cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this processor runs, the best last. None if the kernels were not built."""
+    library = _library()
+    return ("baseline", "avx2")[: library.ub_has_avx2() + 1] if library else ()
+
+
+@functools.cache
+def _function(name: str, isa: str) -> Any:
+    function = getattr(_library(), f"ub_{name}_{isa}")
+    function.argtypes, function.restype = [ctypes.POINTER(Frame), *_ARGUMENTS[name]], _SIZE
+    return function
+
+
+def encode(codec: GroupedCodec, x: Array, residual: Array | None, seed: int, out: Array) -> int:
+    kept = None if residual is None else residual.ctypes.data
+    kernel = _function("encode", instruction_sets()[-1])
+    return kernel(codec._frame(x.shape), x.ctypes.data, kept, seed, out.ctypes.data)
+
+
+def decode(codec: GroupedCodec, payload: Array, out: Array, scale: float, accumulate: bool) -> None:
+    kernel, frame = _function("decode", instruction_sets()[-1]), codec._frame(out.shape)
+    if fault := kernel(
+        frame, payload.ctypes.data, len(payload), out.ctypes.data, scale, bool(accumulate)
+    ):
+        raise damaged(fault)

@@ -1,0 +1,1 @@
+"""The codecs as CUDA kernels."""

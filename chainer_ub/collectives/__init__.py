@@ -1,0 +1,6 @@
+"""The quantized exchange on its own: mpi4py and arrays, with Chainer never imported."""
+
+from chainer_ub.collectives._allreduce import Allreduce
+from chainer_ub.collectives._pipeline import Stats
+
+__all__ = ["Allreduce", "Stats"]

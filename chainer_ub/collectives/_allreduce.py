@@ -1,0 +1,106 @@
+"""The exchange for plain arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from chainer_ub.codecs._codec import Codec
+from chainer_ub.collectives._group import Group, group_of
+from chainer_ub.collectives._inputs import as_array, needing_copies
+from chainer_ub.collectives._options import Options
+from chainer_ub.collectives._pipeline import Stats
+from chainer_ub.collectives._reducer import Reducer, Tensor, device_of
+
+
+def agreed_options(group: Group, codec: str | Codec, given: Mapping[str, Any]) -> Options:
+    with group.agreement() as terms:
+        options = Options.parse(codec, given)
+        terms.facts = options.facts()
+    return options
+
+
+class Allreduce:
+    """Averages arrays over the ranks, in fewer bytes. Every rank gets the same bits.
+
+    What a codec loses is kept, and sent with later calls. Making one is a collective, and from
+    then on an uncaught exception on one rank ends the job.
+
+    Args:
+        codec: A codec, its name, or ``'auto'`` to time the link and pick one.
+        mpi_comm: An mpi4py communicator; ``COMM_WORLD`` by default.
+        exchange: ``'pairwise'``, ``'ring'`` or ``'hierarchical'``.
+        ranks_per_host: So many consecutive ranks count as a host, whatever their host names.
+        per_parameter: Codecs by patterns of names, such as ``{'*/embed/W': 'int8'}``.
+        min_size: Arrays of fewer values go exactly; 4,096 by default.
+        bucket_size: Arrays are fused, or cut, into buckets of so many uncoded bytes.
+        flush: Every so many calls, the exchange is exact and takes the residuals along.
+        adagrad: The result is AdaGrad's direction, taken before it is coded.
+        **options: The codec's own, such as ``proportion`` or ``error_bound``.
+
+    Attributes:
+        stats: A :class:`Stats` of bytes and time.
+
+    >>> import numpy
+    >>> allreduce = Allreduce("onebit")
+    >>> gradient = numpy.ones((100, 100), "float32")
+    >>> allreduce.mean({"weight": gradient})
+    """
+
+    def __init__(self, codec: str | Codec = "auto", mpi_comm: Any = None, **options: Any) -> None:
+        group = group_of(mpi_comm)
+        self._reducer = Reducer(group, agreed_options(group, codec, options))
+        if self._reducer.options.flush == "epoch":
+            raise ValueError("an Allreduce knows no epochs: call mean(arrays, flush=True) at each")
+        self.stats = Stats()
+
+    @property
+    def codec(self) -> Codec | None:
+        """The codec in use. With ``'auto'`` it is None until the first call."""
+        return self._reducer.codec
+
+    def mean(self, arrays: Iterable[Any] | Mapping[str, Any], flush: bool = False) -> None:
+        """Replaces each NumPy, CuPy or DLPack array by its mean over the ranks. A collective.
+
+        A residual belongs to an array's name and shape. In a list the position is the name, so
+        use a mapping if arrays come and go. ``flush`` makes this call exact and clears them.
+        """
+        reducer = self._reducer
+        with reducer.group.agreement() as terms:
+            named = _by_name(arrays)
+            views = [as_array(name, value) for name, value in named.items()]
+            tensors = [Tensor.of(name, view) for name, view in zip(named, views, strict=True)]
+            reducer.device = device_of(views)
+            terms.facts = *reducer.facts(), *((f"array {t.name!r}", t) for t in tensors)
+            reducer.flush_due |= bool(flush)
+            terms.most = reducer.numbers()
+            copies = {index: views[index].copy() for index in needing_copies(views)}
+        reducer.adopt(terms.most)
+        reducer.decide(views, look_ahead=False)
+        operands = reducer.gradients(tensors)
+        for index, operand in enumerate(operands):
+            operand.array = copies.get(index, views[index])
+        exchange = reducer.exchange(tensors, operands)
+        exchange.ready(*range(len(tensors)))
+        self.stats.add(exchange.conclude())
+        for index, copy in copies.items():
+            views[index][...] = copy
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of this rank's residuals and of ``'auto'``'s choice, in plain types and arrays."""
+        return self._reducer.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues bit for bit if each rank loads its own; otherwise with zero residuals."""
+        self._reducer.load_state_dict(state)
+
+
+def _by_name(arrays: Iterable[Any] | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(arrays, Mapping):
+        named = {str(name): arrays[name] for name in sorted(arrays, key=str)}
+        if len(named) < len(arrays):
+            raise ValueError("two of the arrays' names are the same as text")
+        return named
+    if hasattr(arrays, "shape"):
+        return {"0": arrays}
+    return {str(position): array for position, array in enumerate(arrays)}

@@ -1,0 +1,188 @@
+"""A ChainerMN communicator whose gradient exchange is quantized. All else that it does is exact."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+import weakref
+from typing import Any
+
+import chainer
+import chainermn
+import numpy
+from chainermn.communicators.mpi_communicator_base import MpiCommunicatorBase
+from mpi4py import MPI
+
+from chainer_ub import _settings
+from chainer_ub.codecs._arrays import Array, module_of, to_host
+from chainer_ub.codecs._codec import Codec
+from chainer_ub.collectives._allreduce import agreed_options
+from chainer_ub.collectives._group import group_of
+from chainer_ub.collectives._options import Options
+from chainer_ub.collectives._pipeline import Stats
+from chainer_ub.collectives._reducer import Reducer, Tensor
+from chainer_ub.communicators._cores import share_cores
+from chainer_ub.communicators._parameters import (
+    Gradients,
+    agree_on_gradients,
+    all_finite,
+    parameters_of,
+    tensors_of,
+)
+
+CHAINERMN_NAMES = "naive", "flat", "non_cuda_aware", "pure_nccl", "dummy"
+_MOMENTA = "momentum", "beta1", "rho"
+
+
+def _has_momentum(param: chainer.Parameter) -> bool:
+    values = param.update_rule.hyperparam.get_dict() if param.update_rule else {}
+    return any(values.get(name) for name in _MOMENTA)
+
+
+class QuantizingCommunicator(MpiCommunicatorBase):
+    """Made by :func:`create_communicator`.
+
+    Attributes:
+        stats: The bytes and time of all its gradient exchanges.
+    """
+
+    def __init__(self, mpi_comm: MPI.Intracomm, options: Options) -> None:
+        self._configs: dict[str, Any] = {}  # ChainerMN's is shared by all communicators.
+        super().__init__(mpi_comm)
+        self._group, self._options = group_of(mpi_comm), options
+        self._reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
+        self._by_model: weakref.WeakKeyDictionary[chainer.Link, Reducer] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._warned: set[str] = set()
+        self.stats = Stats()
+
+    def split(self, color: int, key: int) -> QuantizingCommunicator:
+        """Each part has this one's codec, options and configuration."""
+        part = QuantizingCommunicator(self.mpi_comm.Split(color, key), self._options)
+        part.set_config("batched_copy", self.batched_copy)
+        return part
+
+    def multi_node_mean_grad(self, model: chainer.Link, zero_fill: bool = False) -> None:
+        """Averages the gradients in place. Each model has residuals of its own."""
+        if model not in self._by_model:
+            self._by_model[model] = self._new_reducer()
+        reducer = self._by_model[model]
+        gradients = agree_on_gradients(reducer, model, zero_fill)
+        reducer.decide(gradients.arrays(), look_ahead=False)
+        self._warn_of_limits(reducer, gradients)
+        self._account(gradients.exchange(reducer).conclude())
+        self._check_in_debug_mode(gradients.arrays())
+
+    def flush(self) -> None:
+        """Makes each model's next exchange exact, with all that has been held back."""
+        for reducer in self._reducers:
+            reducer.flush_due = True
+
+    def bcast_data(self, model: chainer.Link) -> None:
+        with self._group.agreement() as terms:
+            params = parameters_of(model)
+            terms.facts = tuple((n, Tensor(n, p.shape, p.dtype.char)) for n, p in params.items())
+        for param in params.values():
+            self._group.broadcast(param.array)
+
+    def finalize(self) -> None:
+        self._group.finish_background()
+        self._by_model.clear()
+
+    def _multi_node_mean(self, sendbuf: Array | None, recvbuf: Array) -> None:
+        """For batch normalization. Through a contiguous host array, which any MPI can read."""
+        host = numpy.array(to_host(recvbuf if sendbuf is None else sendbuf), order="C")
+        super()._multi_node_mean(None, host)
+        recvbuf[...] = module_of(recvbuf).asarray(host).reshape(recvbuf.shape)
+
+    def _new_reducer(self) -> Reducer:
+        reducer = Reducer(self._group, self._options)
+        self._reducers.add(reducer)
+        return reducer
+
+    def _check_in_debug_mode(self, arrays: list[Array]) -> None:
+        if chainer.is_debug() and not all(map(all_finite, arrays)):
+            raise ValueError("Parameters diverged after allreduce.")
+
+    def _account(self, stats: Stats) -> None:
+        """Several exchanges in one iteration, such as a GAN's, are reported together."""
+        self.stats.add(stats)
+        with contextlib.suppress(IndexError):  # There is no reporter.
+            seen = chainer.get_current_reporter().observation
+            total = Stats(
+                *(seen.get(f"comm/{key}", 0) for key in ("sent_bytes", "raw_bytes", "time"))
+            )
+            total.add(stats)
+            chainer.report(
+                {
+                    "comm/sent_bytes": total.sent_bytes,
+                    "comm/raw_bytes": total.raw_bytes,
+                    "comm/ratio": total.ratio,
+                    "comm/time": total.seconds,
+                }
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+    def _warn_of_limits(self, reducer: Reducer, gradients: Gradients) -> None:
+        if self._options.flush == "epoch":
+            self._warn_once(
+                "flush='epoch' needs chainer_ub.create_multi_node_optimizer; without it, call "
+                "the communicator's flush() at the end of each epoch"
+            )
+        for tensor, param in zip(
+            tensors_of(gradients.params), gradients.params.values(), strict=True
+        ):
+            codec = reducer.codec_for(tensor)
+            if codec.needs_look_ahead and _has_momentum(param):
+                self._warn_once(
+                    f"the {type(codec).__name__} codec loses accuracy when an optimizer with "
+                    "momentum takes its gradients as they are. Use "
+                    "chainer_ub.create_multi_node_optimizer, which looks ahead, or the int4 codec."
+                )
+                break
+
+
+def create_communicator(
+    name: str | Codec = "auto", mpi_comm: MPI.Intracomm | None = None, **options: Any
+) -> chainermn.CommunicatorBase:
+    """A ChainerMN communicator that quantizes the gradient exchange. A collective.
+
+    It shares each host's cores among its ranks, unless ``OMP_NUM_THREADS`` is set. From here on,
+    an uncaught exception on one rank ends the job.
+
+    Args:
+        name: A codec, its name, or ``'auto'``. ChainerMN's own names give its communicators.
+        mpi_comm: An mpi4py communicator; ``COMM_WORLD`` by default.
+        **options: Those of :class:`chainer_ub.collectives.Allreduce`, and the codec's own.
+            ``flush`` may also be ``'epoch'``.
+
+    >>> comm = create_communicator("adaptive", proportion=32, per_parameter={"*/embed/W": "int8"})
+    """
+    for stock in CHAINERMN_NAMES:
+        if isinstance(name, str) and _settings.plain_name(name) == _settings.plain_name(stock):
+            return _create_stock_communicator(stock, mpi_comm, **options)
+    group, batched_copy = group_of(mpi_comm), options.pop("batched_copy", True)
+    parsed = agreed_options(group, name, options)
+    share_cores(group)
+    communicator = QuantizingCommunicator(MPI.COMM_WORLD if mpi_comm is None else mpi_comm, parsed)
+    communicator.set_config("batched_copy", batched_copy)
+    return communicator
+
+
+def quantizing(communicator: chainermn.CommunicatorBase) -> QuantizingCommunicator:
+    """Ours as it is. For one of ChainerMN's, ours on the same ranks at the same precision."""
+    if isinstance(communicator, QuantizingCommunicator):
+        return communicator
+    if not isinstance(communicator, MpiCommunicatorBase):
+        raise TypeError(f"expected a communicator, not {communicator!r:.80}")
+    half = getattr(communicator, "allreduce_grad_dtype", None) == numpy.float16
+    return create_communicator("fp16" if half else "exact", communicator.mpi_comm)
+
+
+# Bound now, because `chainer-ub run` replaces the function in ChainerMN.
+_create_stock_communicator = chainermn.communicators.create_communicator

@@ -1,0 +1,61 @@
+"""Finds out whether the ranks hold the same weights and state, and makes them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import chainer
+import numpy
+from chainer.serializers import npz
+from mpi4py.util import pkl5
+
+from chainer_ub.codecs._arrays import Array, module_of
+from chainer_ub.collectives._group import Group, require_same
+from chainer_ub.collectives._reducer import Tensor
+from chainer_ub.communicators._parameters import parameters_of
+
+
+def _fingerprint(array: Array) -> tuple[int, int]:
+    words = module_of(array).ascontiguousarray(array).reshape(-1).view(f"uint{8 * array.itemsize}")
+    return int(words.sum(dtype="uint64")), int(words[::7].sum(dtype="uint64"))
+
+
+def synchronize_weights(group: Group, model: chainer.Link) -> list[str]:
+    """A collective. The first rank that has a parameter gives it to all. Returns what differed."""
+    with group.agreement() as terms:
+        known = dict(model.namedparams())
+        held = {
+            name: (Tensor.of(name, param.array), _fingerprint(param.array))
+            for name, param in parameters_of(model).items()
+        }
+        terms.facts = tuple((name, held.get(name)) for name in sorted(known))
+        terms.negotiable = True
+    require_same([dict.fromkeys(facts, "such a parameter") for facts in terms.everyone])
+    differing = {}
+    for name in sorted(known) if terms.everyone else ():
+        values = [facts[name] for facts in terms.everyone]
+        if len(set(values)) > 1:
+            root = next(rank for rank, value in enumerate(values) if value)
+            differing[name] = root, values[root][0].shape
+            require_same([{name: (value or values[root])[0]} for value in values])
+    for name, (root, shape) in differing.items():
+        if known[name].array is None:
+            known[name].initialize(shape)
+        group.broadcast(known[name].array, root)
+    return list(differing)
+
+
+def from_first_rank(group: Group, value: Any) -> Any:
+    """A collective, for values of any size."""
+    return pkl5.Intracomm(group.comm).bcast(value)
+
+
+def synchronize_optimizer(group: Group, optimizer: chainer.Optimizer) -> None:
+    """A collective. All ranks take the first one's moments and counts."""
+    state = from_first_rank(group, None if group.rank else npz.serialize(optimizer))
+    if group.rank:
+        for param in optimizer.target.params():
+            if param.update_rule is not None:
+                param.update_rule._state = None
+        writable = {key: numpy.array(value) for key, value in state.items()}
+        npz.NpzDeserializer(writable, strict=False).load(optimizer)
