@@ -4,21 +4,11 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Callable
 
 from chainer_ub import _settings
+from chainer_ub.cli._types import argument_type
 
 _CONFIG = "ub_workspace_limit", "ub_total_workspace", "ub_batch_policy", "dtype"
-
-
-def _argument(parse: Callable[[str], object]) -> Callable[[str], object]:
-    def convert(text: str) -> object:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{text!r:.80}: {error}") from None
-
-    return convert
 
 
 def _count(text: str) -> int:
@@ -47,11 +37,13 @@ def _devices(text: str) -> list[int]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, size, absent = parser.add_argument, _argument(_settings.parse_size), argparse.SUPPRESS
+    add, size, absent = parser.add_argument, argument_type(_settings.parse_size), argparse.SUPPRESS
     add("--model", required=True, help="alexnet, resnet18, resnet50, vgg16 or module:factory")
-    add("--batch", type=_argument(_count), nargs="+", default=[32], help="images a device (32)")
-    add("--image", type=_argument(_image), help="such as 3x224x224; built-in models know theirs")
-    add("--devices", type=_argument(_devices), default=[-1], help="cpu (default), or GPUs: 0,1")
+    add("--batch", type=argument_type(_count), nargs="+", default=[32], help="images a device (32)")
+    add(
+        "--image", type=argument_type(_image), help="such as 3x224x224; built-in models know theirs"
+    )
+    add("--devices", type=argument_type(_devices), default=[-1], help="cpu (default), or GPUs: 0,1")
     add("--dtype", type=str.lower, choices=("float16", "float32", "float64"), default=absent)
     add("--limit", dest=_CONFIG[0], metavar="SIZE", type=size, default=absent, help="for a pass")
     add("--total", dest=_CONFIG[1], metavar="SIZE", type=size, default=absent, help="for WD")
@@ -59,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--policy",
         dest=_CONFIG[2],
         metavar="NAME",
-        type=_argument(_settings.parse_policy),
+        type=argument_type(_settings.parse_policy),
         default=absent,
         help="power_of_two, all or undivided",
     )

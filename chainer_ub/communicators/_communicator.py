@@ -30,7 +30,7 @@ from chainer_ub.communicators._parameters import (
     tensors_of,
 )
 
-CHAINERMN_NAMES = "naive", "flat", "non_cuda_aware", "pure_nccl", "dummy"
+_STOCK_NAMES = "naive", "flat", "non_cuda_aware", "pure_nccl", "dummy"
 _MOMENTA = "momentum", "beta1", "rho"
 
 
@@ -147,6 +147,13 @@ class QuantizingCommunicator(MpiCommunicatorBase):
                 break
 
 
+def stock_name(name: object) -> str | None:
+    """The name of ChainerMN's own communicator, if that is what is meant."""
+    return {_settings.plain_name(each): each for each in _STOCK_NAMES}.get(
+        _settings.plain_name(name)
+    )
+
+
 def create_communicator(
     name: str | Codec = "auto", mpi_comm: MPI.Intracomm | None = None, **options: Any
 ) -> chainermn.CommunicatorBase:
@@ -163,9 +170,8 @@ def create_communicator(
 
     >>> comm = create_communicator("adaptive", proportion=32, per_parameter={"*/embed/W": "int8"})
     """
-    for stock in CHAINERMN_NAMES:
-        if isinstance(name, str) and _settings.plain_name(name) == _settings.plain_name(stock):
-            return _create_stock_communicator(stock, mpi_comm, **options)
+    if stock := stock_name(name):
+        return _create_stock_communicator(stock, mpi_comm, **options)
     group, batched_copy = group_of(mpi_comm), options.pop("batched_copy", True)
     parsed = agreed_options(group, name, options)
     share_cores(group)

@@ -15,7 +15,10 @@ from typing import Any, NamedTuple
 import chainer
 import numpy
 
-from chainer_ub import __version__
+from chainer_ub import __version__, codecs
+from chainer_ub.codecs import _reference
+from chainer_ub.codecs._arrays import to_host
+from chainer_ub.codecs.cpu import native
 from chainer_ub.convolution import database
 from chainer_ub.convolution.cpu import engine as cpu
 from chainer_ub.convolution.cudnn import binding
@@ -110,6 +113,30 @@ def _cupy() -> Any:
     return chainer.backends.cuda.cupy
 
 
+def _codecs(xp: Any) -> str:
+    values = numpy.random.default_rng(0).standard_normal((3, 5000), "float32")
+    for name in codecs.names():
+        codec: Any = codecs.get(name)
+        payload = codec.encode(xp.asarray(values))
+        expected, room = numpy.empty_like(values), numpy.empty(codec.max_bytes(values.shape), "u1")
+        size = _reference.encode(codec, values, None, 0, room)
+        _reference.decode(codec, room[:size], expected, 1, False)
+        if not numpy.allclose(to_host(codec.decode(payload, values.shape)), expected, 1e-4):
+            raise RuntimeError(f"the {name} codec differs from its reference")
+    return f"{len(codecs.names())} codecs match their references"
+
+
+def _cpu_codecs() -> str:
+    if not native.instruction_sets():
+        raise _Absent("install a C compiler and reinstall to get them; NumPy stands in")
+    return f"{native.instruction_sets()[-1]}; {_codecs(numpy)}"
+
+
+def _gpu_codecs(index: int) -> str:
+    with _cupy().cuda.Device(index):
+        return _codecs(_cupy())
+
+
 def _gpu_count() -> int:
     cupy = _cupy()
     try:
@@ -184,10 +211,12 @@ def examine() -> Iterator[Finding]:
     yield _examine("Chainer", _chainer)
     yield _examine("database", _database)
     yield _examine("CPU kernels", _cpu)
+    yield _examine("codec kernels", _cpu_codecs)
     yield _examine("MPI", _mpi)
     yield (gpus := _examine("GPUs", _gpu_count))
     yield _examine("cuDNN library", _cudnn_library)
     for index in range(int(gpus.detail) if gpus.state == "ok" else 0):
         yield _examine(f"GPU {index} cuDNN", partial(_gpu, index, use_cudnn=True))
         yield _examine(f"GPU {index} im2col", partial(_gpu, index, use_cudnn=False))
+        yield _examine(f"GPU {index} codecs", partial(_gpu_codecs, index))
     yield _examine("NCCL", _nccl)
