@@ -62,7 +62,8 @@ class Threshold(_Sparse):
 
     Args:
         threshold: A fixed τ. By default each group has its own: ``rms_multiple`` times its RMS,
-            but no more than its peak, so that a group is never stuck.
+            but no more than its peak, so that a group is never stuck. A residual tends to be
+            uniform, with a peak of √3 times its RMS, so larger multiples hold much back.
         golomb_rice: Code the gaps between positions, for about half the bytes.
     """
 
@@ -72,7 +73,7 @@ class Threshold(_Sparse):
         self,
         *,
         threshold: float | str | None = None,
-        rms_multiple: float | str = 2.0,
+        rms_multiple: float | str = 1.5,
         golomb_rice: bool | str = False,
         error_feedback: bool | str | None = None,
     ) -> None:

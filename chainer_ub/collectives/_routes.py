@@ -82,3 +82,17 @@ def route(rank: int, hosts: Hosts, exchange: str) -> list[Round]:
     steps = sorted({*sends, *receives}, key=lambda step: (step[0].value, step[1]))
     rounds = [Round(step[0], by_pair(sends[step]), by_pair(receives[step])) for step in steps]
     return [each for each in rounds if each.sends or each.receives]
+
+
+@functools.lru_cache(maxsize=64)
+def ranks_summed(rank: int, hosts: Hosts, exchange: str) -> list[int]:
+    """For each owner's slice, how many ranks' values are in it when this rank codes it."""
+    size = sum(map(len, hosts))
+    if exchange == "ring":
+        return [(rank - owner - 1) % size + 1 for owner in range(size)]
+    summed = [1] * size
+    for each in route(rank, hosts, exchange):
+        for hop in each.receives if each.cargo is Cargo.EXACT_PART else ():
+            summed[hop.owner] += 1
+    summed[rank] = size
+    return summed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import warnings
 import weakref
 from typing import Any
@@ -171,7 +172,8 @@ def create_communicator(
     >>> comm = create_communicator("adaptive", proportion=32, per_parameter={"*/embed/W": "int8"})
     """
     if stock := stock_name(name):
-        return _create_stock_communicator(stock, mpi_comm, **options)
+        # Past the replacement that `chainer-ub run` makes.
+        return inspect.unwrap(chainermn.create_communicator)(stock, mpi_comm, **options)
     group, batched_copy = group_of(mpi_comm), options.pop("batched_copy", True)
     parsed = agreed_options(group, name, options)
     share_cores(group)
@@ -188,7 +190,3 @@ def quantizing(communicator: chainermn.CommunicatorBase) -> QuantizingCommunicat
         raise TypeError(f"expected a communicator, not {communicator!r:.80}")
     half = getattr(communicator, "allreduce_grad_dtype", None) == numpy.float16
     return create_communicator("fp16" if half else "exact", communicator.mpi_comm)
-
-
-# Bound now, because `chainer-ub run` replaces the function in ChainerMN.
-_create_stock_communicator = chainermn.communicators.create_communicator

@@ -78,6 +78,9 @@ class LocalWeights:
         self.fresh = False
         self.pinned = False  # The residual is in use by an exchange in the background.
         self.last_use: Any = lambda: None
+        # Where the residual is that of a sum over many ranks: (start, stop, how many). Only a
+        # rank's share of it is looked ahead to, since the whole would lead this rank far astray.
+        self.sums: Sequence[Sequence[int]] = ()
         self._shared: Array = None
         _by_parameter[id(param)] = self
         _intercept()
@@ -94,6 +97,14 @@ class LocalWeights:
         self._reducer.device = device_of([self.param.array])
         return self._reducer.residual(Tensor.of(self.name, self.param.array))
 
+    def _point_ahead(self, shared: Array, out: Array) -> Array:
+        unsent = self._unsent()
+        module_of(out).add(shared, unsent, out=out, casting="same_kind")
+        flat, unsent = (shared.reshape(-1), unsent.reshape(-1))
+        for start, stop, ranks in self.sums:
+            out.reshape(-1)[start:stop] = flat[start:stop] + unsent[start:stop] / ranks
+        return out
+
     def _refresh(self) -> None:
         shared = self.param.array
         xp = module_of(shared)
@@ -105,7 +116,7 @@ class LocalWeights:
                 shared.dtype,
             ):
                 self.array = xp.empty(shared.shape, shared.dtype)
-            xp.add(shared, self._unsent(), out=self.array, casting="same_kind")
+            self._point_ahead(shared, self.array)
             self.fresh = True
 
     def for_forward(self) -> Array:
@@ -127,9 +138,10 @@ class LocalWeights:
     def before_step(self) -> None:
         """While shown. A float32 master copy has the bits that float16 lacks from the residual."""
         if self._has_master():
-            master = chainer.Parameter(self._shared.astype("float32"), name=self.param.name)
-            master.array += self._unsent()
-            self.param.update_rule._fp32_param = master
+            master = self._point_ahead(
+                self._shared, module_of(self.array).empty_like(self._unsent())
+            )
+            self.param.update_rule._fp32_param = chainer.Parameter(master, name=self.param.name)
 
     def after_step(self, operand: Update, in_place: bool) -> Array | None:
         """Hides the local weights and fills in the operand. May return a total to add later."""
@@ -137,12 +149,16 @@ class LocalWeights:
         self.fresh = False
         shared, unsent = self.param.array, self._unsent()
         if in_place and shared.dtype == "float32" and is_plain(shared) and is_plain(self.array):
+            for start, stop, ranks in self.sums:
+                self.array.reshape(-1)[start:stop] += unsent.reshape(-1)[start:stop] * (
+                    1 - 1 / ranks
+                )
             operand.local, operand.total = self.array, shared
             return None
-        if self._has_master():
-            unsent[...] = self.param.update_rule._fp32_param.array - shared
-        else:
-            unsent += self.array - (shared + unsent).astype(shared.dtype)
+        after = self.param.update_rule._fp32_param.array if self._has_master() else self.array
+        unsent += after - self._point_ahead(
+            shared, module_of(after).empty(after.shape, after.dtype)
+        )
         operand.total = module_of(shared).zeros(shared.shape, "float32")
         return operand.total
 

@@ -16,7 +16,8 @@ from chainer_ub.communicators import _replicas, _snapshot
 from chainer_ub.communicators._backward import WatchedBackward
 from chainer_ub.communicators._communicator import QuantizingCommunicator, quantizing
 from chainer_ub.communicators._parameters import agree_on_gradients, describe, parameters_of
-from chainer_ub.communicators._steps import GradientSteps, Steps, UpdateSteps
+from chainer_ub.communicators._steps import GradientSteps, Steps
+from chainer_ub.communicators._update_steps import UpdateSteps
 
 SNAPSHOT_FORMAT = 1
 SNAPSHOT_KEY = "ub_multi_node"
@@ -107,6 +108,8 @@ class _Coordinator:
             and threads_allowed()
             and isinstance(self.steps, UpdateSteps) == self._looks_ahead()
             and self.steps.can_overlap()
+            and sum(p.size for p in self.inner.target.params(False))
+            > self.reducer.options.bucket_values(self.group.size)
         )
 
     def _confer(self, can_overlap: bool) -> tuple[bool, bool]:

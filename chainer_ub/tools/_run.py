@@ -16,18 +16,27 @@ from chainer_ub.links._patch import patch
 
 
 def _replace_in_chainermn(name: str, options: Mapping[str, Any], chainermn: ModuleType) -> None:
-    from chainer_ub import communicators
+    """Ours are imported on first use, because it may be they who are importing ChainerMN."""
+    from mpi4py import MPI  # noqa: F401  From here on, a rank that fails can end the job.
 
+    @functools.wraps(chainermn.create_communicator)
     def create_communicator(communicator_name: str = "", mpi_comm: Any = None, **_: Any) -> Any:
+        from chainer_ub import communicators
+
         communicator = communicators.create_communicator(name, mpi_comm, **options)
         if communicator.rank == 0:
             print(f"chainer_ub: the communicator is {name!r}", file=sys.stderr)
         return communicator
 
+    def create_multi_node_optimizer(*args: Any, **kwargs: Any) -> Any:
+        from chainer_ub import communicators
+
+        return communicators.create_multi_node_optimizer(*args, **kwargs)
+
     for module in chainermn, chainermn.communicators:
         vars(module)["create_communicator"] = create_communicator
     for module in chainermn, chainermn.optimizers:
-        vars(module)["create_multi_node_optimizer"] = communicators.create_multi_node_optimizer
+        vars(module)["create_multi_node_optimizer"] = create_multi_node_optimizer
 
 
 def _check_communicator(name: str, options: Mapping[str, Any]) -> None:
