@@ -26,7 +26,7 @@ CONTENDERS = (
 )
 OUTCOMES = "PASSED", "FAILED", "ERROR", "SKIPPED"
 # When each stage must have ended, in seconds from the start. Time left over passes to the next.
-DEADLINES = {"doctor": 45, "tests": 190, "layers": 330, "networks": 450}
+DEADLINES = {"doctor": 45, "tests": 280, "layers": 420, "networks": 540}
 
 
 def run(arguments: list[Any], seconds: float, folder: Path) -> dict[str, Any]:
@@ -59,6 +59,8 @@ def use_packages(prefix: Path) -> None:
         paths.append(site)
     for library in prefix.glob("**/lib/libmpi.so.*"):
         os.environ.setdefault("MPI4PY_LIBMPI", str(library))
+    for launcher in prefix.glob("**/bin/mpiexec"):
+        os.environ["PATH"] = f"{launcher.parent}{os.pathsep}{os.environ['PATH']}"
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, paths))
 
 

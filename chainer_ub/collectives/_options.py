@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -52,7 +53,7 @@ _PARSERS = {
 }
 
 
-def matches(name: str, pattern: str) -> bool:
+def _matches(name: str, pattern: str) -> bool:
     """Chainer's names begin with a slash, which a pattern may leave out."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"/{pattern}")
 
@@ -94,8 +95,14 @@ class Options:
         """By default a slice fits in a cache, and is long enough to hide a message's latency."""
         return (self.bucket_size or min(ranks * 2**21, 2**25)) // 4
 
+    def warn_of_idle_patterns(self, names: Sequence[str]) -> None:
+        for pattern, _ in self.per_parameter:
+            if names and not any(_matches(name, pattern) for name in names):
+                message = f"the pattern {pattern!r} matches no name here, such as {names[0]!r}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
     def codec_for(self, name: str, shape: Shape, default: Codec) -> Codec:
-        codec = next((c for pattern, c in self.per_parameter if matches(name, pattern)), default)
+        codec = next((c for pattern, c in self.per_parameter if _matches(name, pattern)), default)
         size = math.prod(shape)
         if size < max(1, self.min_size) or isinstance(codec, Exact):
             return VERBATIM

@@ -194,6 +194,8 @@ class Reducer:
     ) -> Exchange:
         """Every rank has agreed on the tensors. ``counts`` makes it a step of the schedule."""
         group, seed = self.group, self.steps * self.group.size + self.group.rank
+        if not self._layouts:
+            self.options.warn_of_idle_patterns([tensor.name for tensor in tensors])
         if counts:
             self.steps, self.flush_due = self.steps + 1, False
         rounds = route(group.rank, self.hosts, self.options.exchange)

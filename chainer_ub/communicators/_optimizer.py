@@ -137,6 +137,8 @@ class _Coordinator:
             require_same(terms.everyone)
         if not own:
             self._take_first_ranks_state()
+        elif differing and isinstance(self.steps, GradientSteps):
+            _replicas.synchronize_optimizer(self.group, self.inner)  # Moments drift along.
         if differing or not own:
             self.steps.forget_weights()
         if differing and not unsettled:
@@ -230,6 +232,7 @@ class _Coordinator:
         state = {
             "format": SNAPSHOT_FORMAT,
             **self._shared_state(),
+            "shapes": {name: p.shape for name, p in parameters_of(self.inner.target).items()},
             "exchange": self.reducer.state_dict(),
             "random": _snapshot.random_state(on_gpu=self.reducer.device is not None),
         }
@@ -251,6 +254,10 @@ class _Coordinator:
         own = self.reducer.load_state_dict(state["exchange"])
         self._restore_shared(state, own)
         if own:
+            # Lazy parameters draw random numbers when the model loads, which is after this.
+            for name, param in self.inner.target.namedparams():
+                if param.array is None and name in state["shapes"]:
+                    param.initialize(tuple(state["shapes"][name]))
             _snapshot.restore_random_state(state["random"])
 
 

@@ -5,6 +5,7 @@ import warnings
 import chainer
 import pytest
 
+from chainer_ub.codecs.cuda import launch
 from chainer_ub.convolution.cudnn import device
 
 
@@ -13,11 +14,11 @@ def cubin(cudnn_path):
     from cupy._core import core
     from cupy.cuda import compiler
 
-    def build(source):
+    def build(source, *extra):
         # CuPy's own entry points ask the driver for the device first.
         options = "-arch=sm_90", "-ftz=true", "--device-as-default-execution-space"
         program = compiler._NVRTCProgram(source, method="cubin")
-        return program.compile((*core.assemble_cupy_compiler_options(()), *options))[0]
+        return program.compile((*core.assemble_cupy_compiler_options(()), *options, *extra))[0]
 
     return build
 
@@ -27,6 +28,11 @@ def test_our_kernels(cubin, dtype):
     code = cubin(device.kernel_source(dtype))
     assert code.startswith(b"\x7fELF")
     assert all(f".text.{name}\0".encode() in code for name in ("unfold", "fold", "partial_sums"))
+
+
+def test_the_codec_kernels(cubin):
+    code = cubin(launch.source(), *launch.OPTIONS)
+    assert all(f".text.{name}\0".encode() in code for name in ("encode", "compact", "decode"))
 
 
 @pytest.mark.parametrize("name", ["cupy_batched_pack_params", "cupy_batched_unpack_params"])

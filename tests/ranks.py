@@ -1,0 +1,108 @@
+"""Tests that run on real MPI ranks. One launch of mpiexec runs all of a file's for a rank count."""
+
+import functools
+import inspect
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import pytest
+
+_registered = {}
+_outcomes = {}
+
+
+def mpiexec(ranks, *arguments, timeout=200, **environment):
+    folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    command = [shutil.which("mpiexec", path=folders), "-n", str(ranks), sys.executable]
+    # Ranks outnumber the cores, and mpiexec's own timeout also ends its children.
+    fixed = {"OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": str(timeout)}
+    return subprocess.run(
+        [*command, *arguments],
+        capture_output=True,
+        text=True,
+        timeout=timeout + 10,
+        env={**os.environ, **fixed, **environment},
+    )
+
+
+def _launch(file, ranks, names):
+    """Up to the first failure, which ends the job."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = mpiexec(ranks, __file__, file, folder, *names)
+        for name in names:
+            if not Path(folder, f"{name}.passed").exists():
+                _outcomes[file, ranks, name] = run.stdout + run.stderr or "It did not end."
+                return
+            _outcomes[file, ranks, name] = None
+        if run.returncode:
+            _outcomes[file, ranks, names[-1]] = f"The ranks did not exit well.\n{run.stderr}"
+
+
+def on_ranks(*counts):
+    """The test runs on each rank. If it takes an argument, that is a folder that they share."""
+
+    def decorate(function):
+        file, name = inspect.getfile(function), function.__name__
+        _registered[file, name] = counts, function
+
+        @pytest.mark.parametrize("ranks", counts)
+        @functools.wraps(function, assigned=("__module__", "__name__", "__doc__"))
+        def test(ranks):
+            if (file, ranks, name) not in _outcomes:
+                mine = [n for (f, n), (c, _) in _registered.items() if f == file and ranks in c]
+                _launch(file, ranks, mine[mine.index(name) :])
+            if failure := _outcomes[file, ranks, name]:
+                pytest.fail(failure, pytrace=False)
+
+        del test.__wrapped__
+        return test
+
+    return decorate
+
+
+def assert_same_on_all_ranks(arrays):
+    from mpi4py import MPI
+
+    assert len(set(MPI.COMM_WORLD.allgather(b"".join(a.tobytes() for a in arrays)))) == 1
+
+
+def _run(file, folder, *names):
+    from mpi4py import MPI
+
+    runpy.run_path(file)
+    for name in names:
+        function = _registered[file, name][1]
+        try:
+            function(*[Path(folder)][: function.__code__.co_argcount])
+        except BaseException:
+            print(f"Rank {MPI.COMM_WORLD.rank}: {traceback.format_exc()}", flush=True)
+            _abort()
+        _barrier()
+        Path(folder, f"{name}.passed").touch()
+
+
+def _abort():
+    from chainer_ub.collectives._group import abort_job
+
+    abort_job()
+    sys.exit(1)
+
+
+def _barrier():
+    from mpi4py import MPI
+
+    request = MPI.COMM_WORLD.Ibarrier()
+    while not request.Test():
+        os.sched_yield()
+
+
+if __name__ == "__main__":
+    import ranks
+
+    ranks._run(*sys.argv[1:])
