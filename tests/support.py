@@ -1,6 +1,7 @@
 """The oracle, which is stock Chainer in float64, and shapes to try against it."""
 
 import contextlib
+import gzip
 import subprocess
 import sys
 from pathlib import Path
@@ -132,3 +133,9 @@ def run_python(*arguments, ranks=None, **options):
     result = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def write_idx(path, array):
+    header = bytes([0, 0, 8, array.ndim]) + numpy.array(array.shape, ">u4").tobytes()
+    data = header + array.astype(numpy.uint8).tobytes()
+    path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)

@@ -44,7 +44,9 @@ def test_imports_point_down():
             assert not (home in WITHOUT_CHAINER and top in ("chainer", "chainermn")), path
 
 
-@pytest.mark.parametrize("module", [chainer_ub, chainer_ub.links, chainer_ub.functions])
+@pytest.mark.parametrize(
+    "module", [chainer_ub, *(getattr(chainer_ub, name) for name in chainer_ub._SUBPACKAGES)]
+)
 def test_public_names_are_documented(module):
     assert all(getattr(module, name).__doc__ for name in module.__all__)
 
@@ -52,6 +54,10 @@ def test_public_names_are_documented(module):
 @pytest.mark.parametrize(
     "name",
     [
+        "codecs",
+        "collectives._allreduce",
+        "communicators._communicator",
+        "communicators._optimizer",
         "functions._convolution",
         "links._convolution",
         "links._convert",

@@ -53,7 +53,7 @@ class _Sparse(GroupedCodec):
         values[xp.isnan(levels[:, 0])] = numpy.nan
         for group, length in enumerate(lengths.tolist()):
             places, signs = _positions.unpack(bodies[group, 8:length], batch.size, self.golomb_rice)
-            values[group, places] = levels[group][signs]
+            values[group, places] += levels[group][signs]
         return values
 
 

@@ -22,6 +22,7 @@ typedef struct {
     int size;
     u32 number, seed;
     float peak, unit, inverse;
+    i64 ahead[2]; /* On a CPU, where the next group's input and output are. */
 } Group;
 
 SCALAR u32 bits_of(float value) {
@@ -156,9 +157,10 @@ SCALAR int pack_entries(const u16 *entries, int count, int size, int rice, u8 *o
     return bytes;
 }
 
-/* Sets each sent value to its sign's level. Returns 0 if the body is malformed. */
-SCALAR int scatter_entries(const u8 *body, int bytes, int size, int rice, float *y) {
-    float levels[2] = {read_float(body), read_float(body + 4)};
+/* Adds scale times its sign's level at each sent position. Returns 0 if the body is malformed. */
+SCALAR int scatter_entries(const u8 *body, int bytes, int size, int rice, float scale, float *y) {
+    if (bytes < 8) return 0;
+    float levels[2] = {read_float(body) * scale, read_float(body + 4) * scale};
     const u8 *data = body + 8;
     int next = 0;
     bytes -= 8;
@@ -166,7 +168,7 @@ SCALAR int scatter_entries(const u8 *body, int bytes, int size, int rice, float 
         for (int at = 0; at + 1 < bytes; at += 2) {
             int entry = read16(data + at);
             if (entry >> 1 < next || entry >> 1 >= size) return 0;
-            y[entry >> 1] = levels[entry & 1];
+            y[entry >> 1] += levels[entry & 1];
             next = (entry >> 1) + 1;
         }
         return bytes % 2 == 0;
@@ -183,7 +185,7 @@ SCALAR int scatter_entries(const u8 *body, int bytes, int size, int rice, float 
         field = field >> (at & 7) & ((2u << width) - 1);
         next += (quotient << width) + (field >> 1);
         if (next >= size) return 0;
-        y[next++] = levels[field & 1];
+        y[next++] += levels[field & 1];
     }
     return (stop + 7) / 8 == bytes;
 }

@@ -92,8 +92,8 @@ class Options:
         return ("the codec", repr(self.codec or "auto")), *named.items()
 
     def bucket_values(self, ranks: int) -> int:
-        """By default a slice fits in a cache, and is long enough to hide a message's latency."""
-        return (self.bucket_size or min(ranks * 2**21, 2**25)) // 4
+        """Smaller slices cost more in calls and messages than they gain from the cache."""
+        return (self.bucket_size or min(ranks * 2**23, 2**25)) // 4
 
     def warn_of_idle_patterns(self, names: Sequence[str]) -> None:
         for pattern, _ in self.per_parameter:

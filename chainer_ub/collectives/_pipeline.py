@@ -17,7 +17,7 @@ from chainer_ub.collectives._operands import Operand
 from chainer_ub.collectives._routes import Round
 from chainer_ub.collectives._transport import Transport
 
-_VALUES_IN_FLIGHT = 2**23
+_VALUES_IN_FLIGHT = 2**24
 
 
 @dataclass

@@ -14,6 +14,7 @@ from chainer_ub import _settings
 from chainer_ub.collectives._group import Facts, require_same, threads_allowed
 from chainer_ub.communicators import _replicas, _snapshot
 from chainer_ub.communicators._backward import WatchedBackward
+from chainer_ub.communicators._blockwise import blockwise
 from chainer_ub.communicators._communicator import QuantizingCommunicator, quantizing
 from chainer_ub.communicators._parameters import agree_on_gradients, describe, parameters_of
 from chainer_ub.communicators._steps import GradientSteps, Steps
@@ -68,14 +69,15 @@ class _Coordinator:
                 inner.target.zerograds()
         self.steps.land()
         in_step, overlap = self._confer(backward is not None and backward.transparent)
-        if in_step and overlap and backward is not None:
-            return self._overlapped(backward, update)
-        if lossfun is not None:
-            with self.steps.training():  # Also when out of step: backward may hold collectives.
-                loss.backward(loss_scale=inner._loss_scale)
-            del loss, backward
-        if in_step:
-            self._after_backward(update)
+        with blockwise(inner.target.params(False)):
+            if in_step and overlap and backward is not None:
+                return self._overlapped(backward, update)
+            if lossfun is not None:
+                with self.steps.training():  # Even out of step, for backward's collectives.
+                    loss.backward(loss_scale=inner._loss_scale)
+                del loss, backward
+            if in_step:
+                self._after_backward(update)
 
     def _looks_ahead(self) -> bool:
         reducer, options = self.reducer, self.reducer.options

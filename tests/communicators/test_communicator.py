@@ -25,7 +25,7 @@ def with_gradients(model, step=0):
 
 
 def gradients(model):
-    return [param.grad for _, param in sorted(model.namedparams())]
+    return [param.grad for _, param in sorted(model.namedparams(False))]
 
 
 def plain_means(arrays):

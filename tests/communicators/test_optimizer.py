@@ -62,6 +62,21 @@ def test_exact_training_is_one_process_on_the_joined_batch_from_the_first_step()
         assert optimizer.t == optimizer.target.last.W.update_rule.t == 3
 
 
+@on_ranks(1)
+def test_large_parameters_update_in_blocks_to_the_same_bits():
+    for rule in (
+        chainer.optimizers.SGD,
+        momentum,
+        chainer.optimizers.NesterovAG,
+        lambda: Adam(amsgrad=True, adabound=True, weight_decay_rate=0.1),
+    ):
+        ours = trainee("exact", rule, L.Linear(301, 300))
+        stock = rule().setup(copy.deepcopy(ours.target))
+        for optimizer, step in itertools.product((ours, stock), range(2)):
+            optimizer.update(lambda: F.sum(optimizer.target.W**2) * (step + 1))  # noqa: B023
+        assert_equal(weights(ours.target), weights(stock.target))
+
+
 @any_ranks
 def test_a_warm_up_is_exact():
     optimizer = trainee("onebit", Adam, warmup_steps=2)

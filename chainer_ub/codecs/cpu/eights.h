@@ -1,7 +1,7 @@
-/* Eight values at a time. A group's buffer is aligned, and zeros follow it to a multiple of 32. */
-typedef float Floats __attribute__((vector_size(32), may_alias));
-typedef int Ints __attribute__((vector_size(32), may_alias));
-typedef u32 Words __attribute__((vector_size(32), may_alias));
+/* Eight values at a time. Zeros follow a group's values, up to a multiple of 32. */
+typedef float Floats __attribute__((vector_size(32), aligned(4), may_alias));
+typedef int Ints __attribute__((vector_size(32), aligned(4), may_alias));
+typedef u32 Words __attribute__((vector_size(32), aligned(4), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
 #define ALIGNED __attribute__((aligned(64)))
@@ -14,6 +14,12 @@ typedef u32 Words __attribute__((vector_size(32), may_alias));
 #else
 #define SHUFFLE(v, ...) __builtin_shuffle(v, (Ints){__VA_ARGS__})
 #endif
+
+/* For 32 values from i. Called while a group is coded, so that memory works meanwhile. */
+INLINE void fetch_ahead(i64 address, int i) {
+    __builtin_prefetch((const void *)(address + 4 * i), 0, 2);
+    __builtin_prefetch((const void *)(address + 4 * i + 64), 0, 2);
+}
 
 INLINE Ints pick(Ints mask, Ints yes, Ints no) { return (yes & mask) | (no & ~mask); }
 
@@ -43,7 +49,7 @@ INLINE Ints mask_from(u32 bits) {
 
 INLINE float sum_squares(const float *v, const Group *group) {
     Floats sums[4] = {{0}};
-    for (int i = 0; i < group->size; i += 32)
+    for (int i = 0; i < group->size; fetch_ahead(group->ahead[0], i), i += 32)
         for (int j = 0; j < 4; j++) {
             Floats scaled = FLOATS(v + i + 8 * j) * group->inverse;
             sums[j] += scaled * scaled;

@@ -13,7 +13,7 @@
 #endif
 
 /* Returns the length of the body, which is `most` unless the codec's bodies vary. */
-INLINE int pack(const Frame *frame, const float *v, const Group *group, int most, u8 *out) {
+INLINE int pack(const Frame *frame, const float *v, const Group *group, int most, u8 *out, float *y) {
     switch (frame->kind) {
     case EXACT: memcpy(out, v, most); break;
     case FP16: pack_fp16(v, group, out); break;
@@ -24,12 +24,12 @@ INLINE int pack(const Frame *frame, const float *v, const Group *group, int most
     case ROTATED: pack_rotated(v, group, out); break;
     case THRESHOLD: return pack_threshold(frame, v, group, out);
     case ADAPTIVE: return pack_adaptive(frame, v, group, out);
-    case INCEPTIONN: return pack_bounded(frame, v, group->size, out);
+    case INCEPTIONN: return pack_bounded(frame, v, group, out, y);
     }
     return most;
 }
 
-/* Returns 0 if the body is malformed. */
+/* For the codecs that are not sparse. Returns 0 if the body is malformed. */
 static int unpack(const Frame *frame, const u8 *body, int bytes, const Group *group, float *y) {
     switch (frame->kind) {
     case EXACT: memcpy(y, body, bytes); break;
@@ -37,10 +37,9 @@ static int unpack(const Frame *frame, const u8 *body, int bytes, const Group *gr
     case BF16: unpack_bf16(body, group->size, y); break;
     case INT8: unpack_int8(body, group->size, y); break;
     case INT4: unpack_int4(body, group->size, y); break;
-    case ONEBIT: unpack_onebit(body, group->size, y); break;
+    case ONEBIT: unpack_onebit(body, group, y); break;
     case ROTATED: unpack_rotated(body, group, y); break;
-    case INCEPTIONN: return unpack_bounded(frame, body, bytes, group->size, y);
-    default: return unpack_sparse(frame, body, bytes, group->size, y);
+    case INCEPTIONN: return unpack_bounded(frame, body, bytes, group, y);
     }
     return 1;
 }
@@ -74,33 +73,61 @@ INLINE int next_group(const Frame *frame, i64 *column, Group *group) {
     return left < frame->group ? frame->tail_bytes : frame->full_bytes;
 }
 
-/* v = x + residual. Returns the bits of the peak. */
-INLINE int load(const float *restrict x, const float *restrict residual, int size, float *restrict v) {
+INLINE int is_sparse(const Frame *frame) { return frame->kind == THRESHOLD || frame->kind == ADAPTIVE; }
+
+/* v = x + residual, where v may be the residual. Returns the bits of the peak. */
+INLINE int load(const float *x, const float *residual, i64 size, float *v) {
+    Ints peaks = {0};
+    i64 i = 0;
+    for (; i + 8 <= size; i += 8) {
+        Floats values = FLOATS(x + i);
+        if (residual) values += FLOATS(residual + i);
+        peaks = larger(peaks, (Ints)values & SIZE_BITS);
+        FLOATS(v + i) = values;
+    }
+    for (; i < (size + 31) / 32 * 32; i++) v[i] = i >= size ? 0 : residual ? x[i] + residual[i] : x[i];
     int peak = 0;
-    for (int i = 0; i < size; i++) {
-        v[i] = residual ? x[i] + residual[i] : x[i];
+    for (i = 0; i < 8; i++) peak = peaks[i] > peak ? peaks[i] : peak;
+    for (i = size / 8 * 8; i < size; i++) {
         int bits = bits_of(v[i]) & SIZE_BITS;
         peak = bits > peak ? bits : peak;
     }
-    for (int i = size; i % 32; i++) v[i] = 0;
     return peak;
+}
+
+INLINE void keep_error(const float *v, const float *y, const Group *group, float *residual) {
+    i64 i = 0, size = group->size;
+    for (; i + 32 <= size; i += 32) {
+        fetch_ahead(group->ahead[1], i);
+        for (i64 j = i; j < i + 32; j += 8) {
+            Ints error = (Ints)(FLOATS(v + j) - FLOATS(y + j));
+            INTS(residual + j) = error & ((error & SIZE_BITS) < INFINITE);
+        }
+    }
+    for (; i < size; i++) residual[i] = finite_or_zero(v[i] - y[i]);
 }
 
 /* `out` has room for the longest payload. If x is the residual itself, it counts once. */
 i64 EXPORTED(encode)(const Frame *frame, const float *x, float *residual, u32 seed, u8 *out) {
-    float v[MOST_VALUES] ALIGNED, y[MOST_VALUES] ALIGNED = {0};
+    float buffer[MOST_VALUES] ALIGNED, y[MOST_VALUES] ALIGNED = {0};
     i64 groups = count_groups(frame), column = 0, used = 0, at = 0;
     u8 *index = out + most_body_bytes(frame);
     Group group = {.seed = seed};
     for (i64 number = 0; number < groups; number++, at += group.size) {
         int bytes = next_group(frame, &column, &group), size = group.size;
-        int peak = residual && residual != x ? load(x + at, residual + at, size, v) : load(x + at, 0, size, v);
+        float *kept = residual ? residual + at : 0, *v = kept && size % 32 == 0 ? kept : buffer;
+        int peak = kept && residual != x ? load(x + at, kept, size, v) : load(x + at, 0, size, v);
+        int finite = set_unit(&group, peak);
+        if (!finite && !is_elementwise(frame)) memset(v, 0, size * sizeof(float));
         group.number = number;
-        if (!set_unit(&group, peak) && !is_elementwise(frame)) memset(v, 0, size * sizeof(float));
-        bytes = pack(frame, v, &group, bytes, out + used);
-        if (residual) {
-            unpack(frame, out + used, bytes, &group, y);
-            for (int i = 0; i < size; i++) residual[at + i] = finite_or_zero(v[i] - y[i]);
+        group.ahead[0] = (i64)(x + at + size), group.ahead[1] = kept ? (i64)(kept + size) : group.ahead[0];
+        bytes = pack(frame, v, &group, bytes, out + used, y);
+        if (kept && is_sparse(frame)) {
+            if (v != kept) memcpy(kept, v, size * sizeof(float));
+            if (finite) add_sparse(frame, out + used, bytes, size, -1, 1, kept);
+        } else if (kept) {
+            if (frame->kind != INCEPTIONN) unpack(frame, out + used, bytes, &group, y);
+            keep_error(v, y, &group, kept);
         }
         if (frame->indexed) write16(index + 2 * number, bytes);
         used += bytes;
@@ -142,8 +169,13 @@ i64 EXPORTED(decode)(const Frame *frame, const u8 *payload, i64 size, float *out
         int bytes = next_group(frame, &column, &group), count = group.size;
         if (frame->indexed) bytes = read16(payload + size - 8 - 2 * (groups - number));
         group.number = number;
-        if (!unpack(frame, body, bytes, &group, y)) return BAD_GROUP;
-        for (int i = 0; i < count; i++) out[i] = accumulate ? out[i] + y[i] * scale : y[i] * scale;
+        group.ahead[1] = (i64)(out + count);
+        if (is_sparse(frame)) {
+            if (!add_sparse(frame, body, bytes, count, scale, accumulate, out)) return BAD_GROUP;
+        } else {
+            if (!unpack(frame, body, bytes, &group, y)) return BAD_GROUP;
+            for (int i = 0; i < count; i++) out[i] = accumulate ? out[i] + y[i] * scale : y[i] * scale;
+        }
         body += bytes;
     }
     return 0;

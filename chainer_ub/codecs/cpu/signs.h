@@ -7,6 +7,7 @@ static void pack_onebit(const float *v, const Group *group, u8 *out) {
     u32 words[MOST_VALUES / 32];
     for (int i = 0; i < size; i += 32) {
         u32 word = 0;
+        fetch_ahead(group->ahead[0], i);
         for (int j = 0; j < 4; j++) {
             Floats values = FLOATS(v + i + 8 * j);
             Ints negative = values < 0, scaled = (Ints)(values * inverse);
@@ -23,10 +24,11 @@ static void pack_onebit(const float *v, const Group *group, u8 *out) {
     memcpy(out + 8, words, (size + 7) / 8);
 }
 
-INLINE void expand_bits(const u8 *bits, int size, float clear, float set, float *y) {
+INLINE void expand_bits(const u8 *bits, int size, float clear, float set, i64 ahead, float *y) {
     int base = bits_of(clear), change = base ^ bits_of(set), i = 0;
     for (; i + 32 <= size; i += 32) {
         int word;
+        fetch_ahead(ahead, i);
         memcpy(&word, bits + i / 8, 4);
         Ints words = (Ints){0} + word;
         for (int j = 0; j < 4; j++) {
@@ -37,8 +39,8 @@ INLINE void expand_bits(const u8 *bits, int size, float clear, float set, float 
     for (; i < size; i += 8) INTS(y + i) = (mask_from(bits[i / 8]) & change) ^ base;
 }
 
-static void unpack_onebit(const u8 *body, int size, float *y) {
-    expand_bits(body + 8, size, read_float(body), read_float(body + 4), y);
+static void unpack_onebit(const u8 *body, const Group *group, float *y) {
+    expand_bits(body + 8, group->size, read_float(body), read_float(body + 4), group->ahead[1], y);
 }
 
 static void hadamard(float *v, int width) {
@@ -92,7 +94,7 @@ static void pack_rotated(const float *v, const Group *group, u8 *out) {
 
 static void unpack_rotated(const u8 *body, const Group *group, float *y) {
     int width = rotated_width(group->size);
-    expand_bits(body + 4, width, 1, -1, y);
+    expand_bits(body + 4, width, 1, -1, group->ahead[1], y);
     hadamard(y, width);
     flip_signs(y, group, read_float(body), y);
 }

@@ -2,10 +2,11 @@
    these are that sign's keys, and every other value has a key of zero or less. */
 
 /* The entries of the values whose keys reach their sign's floor, in order. Returns their count. */
-static int gather_entries(const float *v, int size, const int floors[2], u16 *entries) {
-    int count = 0, above = floors[0] - 1, below = floors[1] - 1;
+static int gather_entries(const float *v, const Group *group, const int floors[2], u16 *entries) {
+    int count = 0, size = group->size, above = floors[0] - 1, below = floors[1] - 1;
     for (int i = 0; i < size; i += 32) {
         u32 hits = 0;
+        fetch_ahead(group->ahead[1], i);
         for (int j = 0; j < 32; j += 8) {
             Ints keys = INTS(v + i + j);
             hits |= bits_from((keys > above) | ((keys ^ SIGN_BIT) > below)) << j;
@@ -25,7 +26,7 @@ static int pack_threshold(const Frame *frame, const float *v, const Group *group
     u16 entries[MOST_VALUES + 2];
     float level = threshold_level(frame, group, sum_squares(v, group));
     int floor = level > 0 ? bits_of(level) : 1;
-    int count = gather_entries(v, group->size, (int[]){floor, floor}, entries);
+    int count = gather_entries(v, group, (int[]){floor, floor}, entries);
     write_float(out, level);
     write_float(out + 4, -level);
     return 8 + pack_entries(entries, count, group->size, frame->rice, out + 8);
@@ -59,9 +60,11 @@ static int pack_adaptive(const Frame *frame, const float *v, const Group *group,
     int size = group->size, subsets = size < SUBSETS ? (size + 7) / 8 * 8 : SUBSETS;
     int peak = group->peak > 0 ? bits_of(group->peak * group->unit) : 1;
     Ints signs[2] = {{0}};
+    int fetched = 0;
     for (int subset = 0; subset < subsets; subset += 8) {
         Ints above = {0}, below = {0};
         for (int i = subset; i < size; i += SUBSETS) {
+            if (i % 16 == 0) __builtin_prefetch((const char *)group->ahead[0] + 64 * fetched++, 0, 2);
             Ints positive = INTS(v + i), negative = positive ^ SIGN_BIT;
             above = larger(above, positive), below = larger(below, negative);
             signs[0] -= positive > 0, signs[1] -= negative > 0;
@@ -74,7 +77,7 @@ static int pack_adaptive(const Frame *frame, const float *v, const Group *group,
         floors[s] = find_floor(maxima[s], subsets, 1, peak, quotas[s], quotas[s] / 4 + 1);
     }
     u16 entries[MOST_VALUES + 2];
-    int candidates = gather_entries(v, size, floors, entries), chosen = 0;
+    int candidates = gather_entries(v, group, floors, entries), chosen = 0;
     for (int i = 0; i < candidates; i++) {
         int key = bits_of(v[entries[i] >> 1]);
         keys[0][counts[0]] = keys[1][counts[1]] = key & SIZE_BITS;
@@ -100,9 +103,12 @@ static int pack_adaptive(const Frame *frame, const float *v, const Group *group,
     return 8 + pack_entries(entries, chosen, size, frame->rice, out + 8);
 }
 
-static int unpack_sparse(const Frame *frame, const u8 *body, int bytes, int size, float *y) {
-    if (bytes < 8) return 0;
-    Floats background = (Floats){0} + sparse_background(body);
-    for (int i = 0; i < size; i += 8) FLOATS(y + i) = background;
-    return scatter_entries(body, bytes, size, frame->rice, y);
+/* Only the sent positions are touched, unless the group is to be overwritten or is not finite. */
+static int add_sparse(const Frame *frame, const u8 *body, int bytes, int size, float scale, int accumulate, float *out) {
+    float background = bytes < 8 ? 0 : sparse_background(body);
+    if (background != 0)
+        for (int i = 0; i < size; i++) out[i] = background;
+    else if (!accumulate)
+        memset(out, 0, size * sizeof(float));
+    return scatter_entries(body, bytes, size, frame->rice, scale, out);
 }

@@ -228,7 +228,7 @@ __device__ int unpack(const Frame &frame, const u8 *body, int bytes, const Group
         if (bytes < 8) return 0;
         EACH(i, size) y[i] = sparse_background(body);
         __syncthreads();
-        return reduce(FIRST ? scatter_entries(body, bytes, size, frame.rice, y) : 0, Add());
+        return reduce(FIRST ? scatter_entries(body, bytes, size, frame.rice, 1, y) : 0, Add());
     }
     return 1;
 }
