@@ -18,7 +18,8 @@ model = L.Classifier(chainer.Sequential(L.Convolution2D(1, 8, 3), L.Linear(8 * 3
 optimizer = create_multi_node_optimizer(chainer.optimizers.Adam(), comm).setup(model)
 for _ in range(2):
     optimizer.update(model, numpy.random.rand(4, 1, 8, 8).astype("f"), numpy.zeros(4, "i"))
-assert optimizer.t == 2 and len(set(comm.mpi_comm.allgather(model.predictor[1].W.array.tobytes()))) == 1
+copies = comm.mpi_comm.allgather(model.predictor[1].W.array.tobytes())
+assert optimizer.t == 2 and len(set(copies)) == 1
 if comm.rank == 0:
     print(__name__, sys.argv[1:], round(comm.stats.raw_bytes / comm.stats.sent_bytes))
 if comm.rank == 1 and "--fail" in sys.argv:
