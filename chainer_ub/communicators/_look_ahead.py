@@ -20,6 +20,7 @@ from chainer_ub.codecs._arrays import Array, module_of
 from chainer_ub.collectives._inputs import is_plain
 from chainer_ub.collectives._operands import Update
 from chainer_ub.collectives._reducer import Reducer, Tensor, device_of
+from chainer_ub.communicators._blockwise import redirect
 
 
 class _Substitute(chainer.FunctionNode):
@@ -82,6 +83,7 @@ class LocalWeights:
         # rank's share of it is looked ahead to, since the whole would lead this rank far astray.
         self.sums: Sequence[Sequence[int]] = ()
         self._shared: Array = None
+        self._direct = False
         _by_parameter[id(param)] = self
         _intercept()
 
@@ -132,12 +134,17 @@ class LocalWeights:
         if self.shown:
             self.array, self.param.array, self._shared = self.param.array, self._shared, None
 
+    def _adds_in_place(self, shared: Array) -> bool:
+        return shared.dtype == "float32" and is_plain(shared)
+
     def _has_master(self) -> bool:
         return bool(self.param.update_rule._use_fp32_update and self.param.dtype == "float16")
 
-    def before_step(self) -> None:
-        """While shown. A float32 master copy has the bits that float16 lacks from the residual."""
-        if self._has_master():
+    def before_step(self, direct: bool) -> None:
+        """While shown. If ``direct``, the step may go straight to the residual, saving a pass."""
+        direct = direct and self._adds_in_place(self._shared)
+        self._direct = direct and redirect(self.param.update_rule, self._unsent())
+        if self._has_master():  # It has the bits that float16 lacks from the residual.
             master = self._point_ahead(
                 self._shared, module_of(self.array).empty_like(self._unsent())
             )
@@ -148,7 +155,10 @@ class LocalWeights:
         self.hide()
         self.fresh = False
         shared, unsent = self.param.array, self._unsent()
-        if in_place and shared.dtype == "float32" and is_plain(shared) and is_plain(self.array):
+        if self._direct:
+            operand.total = shared
+            return None
+        if in_place and self._adds_in_place(shared) and is_plain(self.array):
             for start, stop, ranks in self.sums:
                 self.array.reshape(-1)[start:stop] += unsent.reshape(-1)[start:stop] * (
                     1 - 1 / ranks

@@ -93,12 +93,18 @@ class UpdateSteps(Steps):
             and len(set(map(id, params))) == len(params)
         )
 
+    def _only_rules_change_weights(self) -> bool:
+        before, after = self._hooks()
+        stock = all(type(hook).__module__.startswith("chainer.") for hook in before)
+        return stock and not after and type(self._inner).update is chainer.GradientMethod.update
+
     def _step_locally(self, update: Callable[[], None], in_place: bool) -> _Handover:
         trained = self._trained()
         handover = _Handover(self._reducer, trained, in_place)
+        direct = in_place and self._only_rules_change_weights()
         with showing(list(trained.values())), self._gains.applied(handover.params):
             for each in trained.values():
-                each.before_step()
+                each.before_step(direct)
             update()
         for name in trained:
             handover.after_step(name)
@@ -143,13 +149,13 @@ class UpdateSteps(Steps):
         trained, (before, after) = self._trained(), self._hooks()
         trained = {name: trained[name] for name in params if name in trained}
         handover = _Handover(self._reducer, trained, in_place=True)
-        self._sample = handover.sample
+        self._sample, direct = handover.sample, self._only_rules_change_weights()
 
         def on_gradient(name: str, gradient: Array) -> None:
             param = params[name]
             param.grad, param._loss_scale = gradient, None
             if name in trained:
-                trained[name].before_step()
+                trained[name].before_step(direct)
             for hook in before:
                 hook(param.update_rule, param)
             param.update()

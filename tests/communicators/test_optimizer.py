@@ -23,7 +23,7 @@ from training import (
 
 import chainer_ub as ub
 from chainer_ub.collectives._pipeline import Exchange
-from chainer_ub.communicators import _optimizer
+from chainer_ub.communicators import _blockwise, _optimizer
 
 any_ranks, several_ranks = on_ranks(1, 2, 3, 5), on_ranks(2, 3, 5)
 STYLES = "lossfun", "backward"
@@ -75,6 +75,20 @@ def test_large_parameters_update_in_blocks_to_the_same_bits():
         for optimizer, step in itertools.product((ours, stock), range(2)):
             optimizer.update(lambda: F.sum(optimizer.target.W**2) * (step + 1))  # noqa: B023
         assert_equal(weights(ours.target), weights(stock.target))
+
+
+@on_ranks(2, 5)
+def test_a_step_straight_into_the_residual_changes_only_rounding():
+    runs = []
+    for block, overlap in (2**15, True), (16, True), (2**15, False), (16, False):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(_blockwise, "_BLOCK_VALUES", block)
+            optimizer = trainee("onebit", overlap=overlap)
+            optimizer.add_hook(chainer.optimizer_hooks.WeightDecay(0.1))
+            runs.append(train(optimizer, range(4)))
+    assert_equal(*runs[:2], 1e-6)
+    assert_equal(*runs[2:], 1e-6)
+    assert not numpy.array_equal(runs[0][0], runs[1][0])
 
 
 @any_ranks
