@@ -26,6 +26,7 @@ def mpiexec(ranks, *arguments, timeout=200, **environment):
         [*command, *arguments],
         capture_output=True,
         text=True,
+        cwd=Path(__file__).parent,  # Not the checkout's top, which would hide an installed wheel.
         timeout=timeout + 10,
         env={**os.environ, **fixed, **environment},
     )

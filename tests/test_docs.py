@@ -14,5 +14,6 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_the_example_runs_and_plans_a_convolution(name):
-    assert "chainer_ub: tuning" in run_python("-c", EXAMPLES[name]).stderr
+def test_the_example_runs_and_its_convolutions_are_planned(name):
+    planned = "chainer_ub: tuning" in run_python("-c", EXAMPLES[name]).stderr
+    assert planned == ("convolution" in EXAMPLES[name].lower())

@@ -26,12 +26,15 @@ import ctypes, importlib.util, json
 import chainer, numpy
 x = chainer.Variable(numpy.array(3.0))
 (x * x).backward()
-spec = importlib.util.find_spec("chainer_ub.convolution.cpu._kernels")
+names = "chainer_ub.convolution.cpu._kernels", "chainer_ub.codecs.cpu._kernels"
+specs = map(importlib.util.find_spec, names)
+from chainer_ub.codecs.cuda import launch
+launch.source()
 print(json.dumps({{
     "grad": float(x.grad),
     "limit": chainer.config.ub_workspace_limit,
     "chainer": chainer.__file__,
-    "kernels": bool(spec and ctypes.CDLL(spec.origin)),
+    "kernels": all(spec and ctypes.CDLL(spec.origin) for spec in specs),
 }}))
 """
 

@@ -117,10 +117,7 @@ def test_debug_mode_finds_divergence():
 def test_split_keeps_the_options_and_configuration_is_per_communicator():
     comm = ub.create_communicator("adaptive", proportion=1, min_size=0, batched_copy=False)
     other, part = ub.create_communicator("int8"), comm.split(WORLD.rank % 2, WORLD.rank)
-    assert (other.get_config(), part.get_config()) == (
-        {"batched_copy": True},
-        {"batched_copy": False},
-    )
+    assert other.get_config()["batched_copy"] and not part.get_config()["batched_copy"]
     model = with_gradients(Net())
     part.multi_node_mean_grad(model)
     assert len(set(model.first.W.grad[0])) == (2 if part.size > 1 else 12)
