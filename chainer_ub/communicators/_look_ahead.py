@@ -75,6 +75,7 @@ class LocalWeights:
 
     def __init__(self, reducer: Reducer, name: str, param: chainer.Parameter) -> None:
         self._reducer, self.name, self.param = reducer, name, param
+        self.rule = param.update_rule
         self.array: Array = None
         self.fresh = False
         self.pinned = False  # The residual is in use by an exchange in the background.
@@ -92,8 +93,9 @@ class LocalWeights:
         return self._shared is not None
 
     def is_ahead(self) -> bool:
-        rule = self.param.update_rule
-        return self.param.array is not None and rule is not None and bool(rule.enabled)
+        """Not if the parameter is frozen, or another optimizer has taken it over."""
+        ours = self.rule is not None and self.rule is self.param.update_rule
+        return ours and self.param.array is not None and bool(self.rule.enabled)
 
     def _unsent(self) -> Array:
         self._reducer.device = device_of([self.param.array])

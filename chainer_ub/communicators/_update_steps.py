@@ -68,7 +68,11 @@ class UpdateSteps(Steps):
     def _trained(self) -> dict[str, LocalWeights]:
         known, self._weights = self._weights, {}
         for name, param in parameters_of(self._inner.target).items():
-            same = name in known and known[name].param is param
+            same = (
+                name in known
+                and known[name].param is param
+                and known[name].rule is param.update_rule
+            )
             self._weights[name] = known[name] if same else LocalWeights(self._reducer, name, param)
         return {name: each for name, each in self._weights.items() if each.is_ahead()}
 

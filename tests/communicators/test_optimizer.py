@@ -155,6 +155,8 @@ def test_only_a_training_forward_looks_ahead():
     assert_same_on_all_ranks(weights(model))
     optimizer.update(lambda: seen.append(model(*data)) or seen[0])
     assert seen[0].item() == ahead
+    momentum().setup(model)  # Another optimizer takes over.
+    assert model(*data).item() == copy.deepcopy(model)(*data).item()
 
 
 @several_ranks

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.util
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from chainer_ub.codecs._arrays import Array
@@ -23,7 +24,15 @@ _ARGUMENTS: dict[str, list[Any]] = {
 @functools.cache
 def _library() -> ctypes.CDLL | None:
     spec = importlib.util.find_spec(f"{__package__}._kernels")
-    return ctypes.CDLL(spec.origin) if spec else None
+    if spec is None:
+        warnings.warn(
+            "the codecs' C kernels were not built, so coding is slow; install a C compiler, "
+            "then reinstall chainer_ub",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None
+    return ctypes.CDLL(spec.origin)
 
 
 @functools.cache
