@@ -12,7 +12,7 @@ TYPE_CHECKING = False  # Importing typing would cost more than the rest of the s
 if TYPE_CHECKING:
     from types import ModuleType
 
-    from chainer_ub import codecs, collectives, functions, links
+    from chainer_ub import codecs, collectives, functions, links, optimizers
     from chainer_ub.communicators import create_communicator, create_multi_node_optimizer
     from chainer_ub.convolution.errors import WorkspaceLimitError
     from chainer_ub.functions._explain import explain
@@ -32,11 +32,12 @@ __all__ = [
     "explain",
     "functions",
     "links",
+    "optimizers",
     "patch",
     "tune",
 ]
 
-_SUBPACKAGES = ("codecs", "collectives", "functions", "links")
+_SUBPACKAGES = ("codecs", "collectives", "functions", "links", "optimizers")
 _HOMES = {
     "WorkspaceLimitError": "convolution.errors",
     "convert": "links._convert",

@@ -1,0 +1,56 @@
+"""A parameter's arrays in the usual axis order, whatever its memory layout."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import chainer
+import numpy
+from chainer import memory_layouts
+
+from chainer_ub.convolution.problem import Array
+
+Parameter = Any
+
+
+def module_of(array: Array) -> Any:
+    return numpy if isinstance(array, numpy.ndarray) else chainer.backend.get_array_module(array)
+
+
+def on_host(array: Array) -> Array:
+    return array if isinstance(array, numpy.ndarray) else array.get()
+
+
+def wide_type(param: Parameter) -> Any:
+    """Statistics of float16 parameters are float32."""
+    return numpy.promote_types(param.dtype, numpy.float32)
+
+
+def in_usual_order(raw: Array, layout: str | None) -> Array:
+    return memory_layouts._transpose_array(raw, layout, None) if layout else raw
+
+
+def value_of(param: Parameter) -> Array:
+    return in_usual_order(param.raw_array, param.layout)
+
+
+def gradient_of(param: Parameter) -> Array | None:
+    raw = param._grad if param._grad_var is None else param._grad_var.raw_array
+    return None if raw is None else in_usual_order(raw, param.layout)
+
+
+def set_gradient(param: Parameter, gradient: Array, scale: float) -> None:
+    """Makes a new array, since Chainer may give two parameters the same one."""
+    with chainer.using_device(param.device):
+        xp = param.device.xp
+        raw = xp.empty_like(param.raw_array)
+        xp.multiply(gradient, scale, out=in_usual_order(raw, param.layout))
+    param._set_grad_without_check(raw)
+    param._loss_scale = None
+
+
+def dot(a: Array, b: Array) -> Array:
+    """The sum of the products, left on the device."""
+    wide = numpy.promote_types(a.dtype, numpy.float32)
+    with chainer.using_device(chainer.backend.get_device_from_array(a)):
+        return module_of(a).vdot(a.astype(wide, copy=False), b.astype(wide, copy=False))

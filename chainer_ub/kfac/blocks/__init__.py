@@ -1,0 +1,1 @@
+"""One block class for each kind of layer."""

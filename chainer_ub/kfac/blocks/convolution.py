@@ -1,0 +1,140 @@
+"""Convolutions. Their patches are unfolded a micro-batch at a time, inside the workspace limit."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import chainer
+import numpy
+from chainer.functions.connection.convolution_2d import Convolution2DFunction
+from chainer.functions.connection.deconvolution_2d import Deconvolution2DFunction
+
+from chainer_ub import _settings
+from chainer_ub.convolution.problem import Array, Axis, Problem
+from chainer_ub.convolution.reference import Reference
+from chainer_ub.kfac.arrays import module_of
+from chainer_ub.kfac.blocks.base import Call, KroneckerBlock
+from chainer_ub.kfac.factors import Factor
+
+# On a CPU, a micro-batch that stays in the cache is faster than a larger one.
+_CACHED_BYTES = 4 * 2**20
+_LEAST_CACHED_COLUMNS = 2048
+
+
+def _most_columns(images: Array, column_bytes: int) -> int:
+    limit = _settings.read(chainer.config, "ub_workspace_limit")
+    most = (_settings.UNLIMITED if limit is None else limit) // column_bytes
+    if isinstance(images, numpy.ndarray):
+        most = min(most, max(_CACHED_BYTES // column_bytes, _LEAST_CACHED_COLUMNS))
+    return max(1, most)
+
+
+def _strips(axis: Axis, length: int) -> list[Axis]:
+    """The axis in runs of outputs. A run starts further in by having less padding."""
+    return [
+        axis._replace(out=min(length, axis.out - first), pad=axis.pad - first * axis.stride)
+        for first in range(0, axis.out, length)
+    ]
+
+
+def _patches(problem: Problem, images: Array, dtype: numpy.dtype) -> Iterator[Array]:
+    """Every patch once, in arrays of (groups, terms, count) that share one buffer."""
+    xp, height = module_of(images), problem.in_channels * problem.taps
+    most = min(_most_columns(images, height * dtype.itemsize), len(images) * problem.positions)
+    buffer, unfold = xp.empty(height * most, dtype), Reference(xp).unfold
+    size = max(1, most // problem.positions)
+    for first, rows, across in itertools.product(
+        range(0, len(images), size),
+        _strips(problem.rows, max(1, most // problem.columns.out)),
+        _strips(problem.columns, most),
+    ):
+        batch = images[first : first + size]
+        columns = buffer[: height * len(batch) * rows.out * across.out]
+        unfold(problem._replace(rows=rows, columns=across), batch, columns)
+        yield columns.reshape(problem.groups, problem.terms, -1)
+
+
+def _add_patches(problem: Problem, images: Array, sums: Factor, weight: float = 1.0) -> int:
+    for columns in _patches(problem, images, sums.chunks[0].dtype):
+        sums.add_products(columns, weight)
+    return len(images) * problem.positions
+
+
+def _pixels(images: Array, groups: int) -> Problem:
+    """A pixel is the patch of a 1x1 filter."""
+    _, channels, height, width = images.shape
+    return Problem(channels, channels, groups, Axis(height, height, 1), Axis(width, width, 1))
+
+
+def _filter(call: Call, wide: tuple[int, ...], narrow: tuple[int, ...]) -> Problem:
+    """The node's filter, as a convolution from images of shape ``wide`` to ``narrow``."""
+    node = call.node
+    steps = (node.sy, node.sx), (node.ph, node.pw), (node.dy, node.dx)
+    axes = map(Axis, wide[2:], narrow[2:], node.inputs[1].shape[2:], *steps)
+    return Problem(wide[1], narrow[1], node.groups, *axes)
+
+
+class ConvolutionBlock(KroneckerBlock):
+    """Each output position is a use of a linear layer on its patch; each group has its factors."""
+
+    can_be_rescaled = True
+
+    @property
+    def groups(self) -> int:
+        return int(getattr(self.link, "groups", 1))
+
+    def to_matrix(self, weight: Array) -> Array:
+        return weight.reshape(self.groups, len(weight) // self.groups, -1)
+
+    def accepts(self, call: Call) -> bool:
+        return self._is_ours(call, Convolution2DFunction) and call.is_direct
+
+    def _is_ours(self, call: Call, function: type) -> bool:
+        is_kind = isinstance(call.node, function) and call.x is not None
+        return is_kind and call.node.groups == self.groups
+
+    def measure_inputs(self, call: Call, sums: Factor) -> None:
+        _add_patches(_filter(call, call.x.shape, call.node.outputs[0]().shape), call.x, sums)
+
+    def measure_outputs(self, call: Call, gy: Array, sums: Factor, weight: float) -> int:
+        return _add_patches(_pixels(gy, self.groups), gy, sums, weight)
+
+
+class DepthwiseBlock(ConvolutionBlock):
+    """Its weight is (multiplier, channels, height, width), and each channel is a group."""
+
+    @property
+    def groups(self) -> int:
+        return int(self.weight.shape[1])
+
+    def to_matrix(self, weight: Array) -> Array:
+        return weight.swapaxes(0, 1).reshape(self.groups, len(weight), -1)
+
+    def from_matrix(self, matrix: Array) -> Array:
+        return matrix.reshape(*matrix.shape[:2], *self.weight.shape[2:]).swapaxes(0, 1)
+
+    def accepts(self, call: Call) -> bool:
+        return self._is_ours(call, Convolution2DFunction)
+
+
+class DeconvolutionBlock(ConvolutionBlock):
+    """Each input pixel is a use of a linear layer that writes a patch. The bias is apart."""
+
+    parameter_names = ("W",)
+    can_be_rescaled = False
+
+    def to_matrix(self, weight: Array) -> Array:
+        return super().to_matrix(weight).swapaxes(1, 2)
+
+    def from_matrix(self, matrix: Array) -> Array:
+        return super().from_matrix(matrix.swapaxes(1, 2))
+
+    def accepts(self, call: Call) -> bool:
+        return self._is_ours(call, Deconvolution2DFunction) and call.is_direct
+
+    def measure_inputs(self, call: Call, sums: Factor) -> None:
+        _add_patches(_pixels(call.x, self.groups), call.x, sums)
+
+    def measure_outputs(self, call: Call, gy: Array, sums: Factor, weight: float) -> int:
+        return _add_patches(_filter(call, gy.shape, call.x.shape), gy, sums, weight)

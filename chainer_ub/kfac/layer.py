@@ -1,0 +1,196 @@
+"""A block and its state: this step's sums, the running averages and their factorization."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import chainer
+
+from chainer_ub.convolution.problem import Array
+from chainer_ub.kfac import arrays
+from chainer_ub.kfac.blocks.base import Block, Call
+from chainer_ub.kfac.blocks.linear import LinearBlock
+from chainer_ub.kfac.factors import Factor, Shape
+from chainer_ub.kfac.schedule import Schedule
+from chainer_ub.kfac.solver import SOLVERS, CholeskySolver, Solver
+
+ALL_ROWS = slice(None)
+_PROBE_TOLERANCE = {4: 1e-5, 8: 1e-12}
+
+
+@dataclasses.dataclass
+class Measurement:
+    """What the backward passes since the gradient was last cleared have shown."""
+
+    inputs: Factor | None = None
+    outputs: Factor | None = None
+    positions: int = 0
+    terms: list[tuple[Array, Array]] | None = dataclasses.field(default_factory=list)
+    """Pairs (x, gy) whose products add up to the gradient; None once they are too many to pay."""
+
+
+@dataclasses.dataclass
+class SavedLayer:
+    """A layer's lasting state, on the host. Only its owners have ``averages``."""
+
+    shapes: list[list[int]]
+    schedule: Schedule
+    failures: int
+    weight: float
+    solved_damping: float | None
+    averages: list[Array]
+
+
+class Layer:
+    def __init__(self, name: str, block: Block, solver: str) -> None:
+        self.name, self.block, self._solver_class = name, block, SOLVERS[solver]
+        self.params = list(block.params.values())
+        self.device, self.dtype = self.params[0].device, arrays.wide_type(self.params[0])
+        self.shapes = [each for each in (block.input_shape, block.output_shape) if each]
+        self.schedule, self.measurement, self.failures = Schedule(), Measurement(), 0
+        self.forget_averages()
+
+    def forget_averages(self) -> None:
+        self.averages: list[Factor] = []
+        """A and G, or G alone."""
+        self._weight = 0.0
+        self._solver: Solver | None = None
+        self._resumed_damping: float | None = None
+
+    def zeros(self, shape: Shape) -> Factor:
+        return Factor.zeros(shape, self.device.xp, self.dtype)
+
+    def measure_inputs(self, call: Call) -> None:
+        seen, shape = self.measurement, self.block.input_shape
+        if shape is not None:
+            with chainer.using_device(self.device):
+                seen.inputs = seen.inputs or self.zeros(shape)
+                self.block.measure_inputs(call, seen.inputs)
+
+    def measure_outputs(self, call: Call, gy: Array, weight: float) -> None:
+        seen = self.measurement
+        seen.outputs = seen.outputs or self.zeros(self.block.output_shape)
+        seen.positions += self.block.measure_outputs(call, gy, seen.outputs, weight)
+
+    def keep_term(self, call: Call, gy: Array) -> None:
+        """A linear layer's gradient has the batch's rank, and a small batch is cheaper to solve."""
+        seen, (_, outputs, inputs) = self.measurement, self.block.matrix_shape
+        if seen.terms is None:
+            return
+        seen.terms.append((call.x, gy))
+        rank = sum(len(x) for x, _ in seen.terms)
+        cost = rank * (sum(shape.entries for shape in self.shapes) + outputs * inputs)
+        is_exact = type(self.block) is LinearBlock and gy.dtype == self.dtype
+        if not is_exact or self._solver_class is not CholeskySolver or cost > self.solve_cost / 1.5:
+            seen.terms = None
+
+    @property
+    def solve_cost(self) -> int:
+        """Multiplications in one dense preconditioning."""
+        return math.prod(self.block.matrix_shape) * sum(
+            shape.entries // (shape.groups * shape.size) for shape in self.shapes
+        )
+
+    @property
+    def factorization_cost(self) -> int:
+        return sum(shape.entries * min(shape.size, shape.widest) for shape in self.shapes)
+
+    @property
+    def has_gradient(self) -> bool:
+        return any(arrays.gradient_of(param) is not None for param in self.params)
+
+    def join(self, parts: Sequence[Array | None]) -> Array:
+        """The parameters' arrays as the block's matrix. A missing one counts as zeros."""
+        whole = [
+            self.device.xp.zeros(param.shape, self.dtype) if part is None else part
+            for param, part in zip(self.params, parts, strict=True)
+        ]
+        return self.block.join(whole).astype(self.dtype, copy=False)
+
+    def gradient(self) -> Array:
+        return self.join([arrays.gradient_of(param) for param in self.params])
+
+    def refresh(self, sums: Sequence[Factor], samples: int, positions: int, decay: float) -> float:
+        """Takes a step's sums, with per-sample gradients in G's, into the running averages.
+
+        Returns the fraction by which those moved.
+        """
+        sums[0].scale(1 / samples)
+        if len(sums) > 1:
+            sums[1].scale(1 / positions)
+        # Steps count by their samples, so the first needs no correction and a short one is light.
+        self._weight = decay * self._weight + samples
+        self._solver = self._resumed_damping = None
+        if not self.averages:
+            self.averages = list(sums)
+            return 0.0
+        pairs = zip(self.averages, sums, strict=True)
+        return max(average.move_towards(new, samples / self._weight) for average, new in pairs)
+
+    def _factors(self) -> tuple[Factor | None, Factor]:
+        return self.averages[0] if len(self.averages) > 1 else None, self.averages[-1]
+
+    def factorize(self, damping: float) -> int:
+        """Makes the solver current, and returns how many factorizations failed at first."""
+        damping *= self.block.damping_scale
+        if self._resumed_damping is not None:
+            self._solver = self._solver_class(*self._factors(), self._resumed_damping)
+            self._resumed_damping = None
+        if self._solver is not None and self._solver.serves(damping):
+            return 0
+        self._solver = None  # Never hold both.
+        self._solver = self._solver_class(*self._factors(), damping)
+        return self._solver.failures
+
+    def solve(self, gradient: Array, damping: float, rows: slice = ALL_ROWS) -> Array:
+        assert self._solver is not None
+        return self._solver.solve(gradient, damping * self.block.damping_scale, rows)
+
+    def solve_own(self, gradient: Array, damping: float) -> Array:
+        """As ``solve``, for the gradient that this process's own backward passes made."""
+        terms, xp = self.measurement.terms, self.device.xp
+        if terms and isinstance(self._solver, CholeskySolver):
+            rows, gys = (xp.concatenate(each) for each in zip(*terms, strict=True))
+            if len(self.params) > 1:
+                rows = xp.concatenate([rows, xp.ones_like(rows[:, :1])], axis=1)
+            # The user, or a penalty in the loss, may have added to the gradient: probe it.
+            probe = xp.cos(xp.arange(rows.shape[1], dtype=self.dtype) ** 1.5)
+            actual = gradient[0] @ probe
+            error = actual - (rows @ probe) @ gys
+            if error @ error <= _PROBE_TOLERANCE[self.dtype.itemsize] ** 2 * (actual @ actual):
+                return self._solver.solve_product(gys.T[None], rows[None])
+        return self.solve(gradient, damping)
+
+    def curvature_along(self, step: Array, damping: float) -> float:
+        """stepᵀ (F + λ) step."""
+        inputs, outputs = self._factors()
+        product = outputs.times(step if inputs is None else inputs.after(step))
+        return float(arrays.dot(step, product + damping * self.block.damping_scale * step))
+
+    def save(self) -> SavedLayer:
+        with chainer.using_device(self.device):
+            packed = [arrays.on_host(average.pack()) for average in self.averages]
+        damping = self._resumed_damping if self._solver is None else self._solver.damping
+        shapes: list[Any] = [list(shape) for shape in self.shapes]
+        schedule = dataclasses.replace(self.schedule)
+        return SavedLayer(shapes, schedule, self.failures, self._weight, damping, packed)
+
+    def restore(self, saved: SavedLayer) -> None:
+        """State of other shapes is left out, so the layer is measured afresh."""
+        self.forget_averages()
+        self.schedule, self.failures = Schedule(), saved.failures
+        if [Shape(*each).chunk_shapes for each in saved.shapes] != [
+            shape.chunk_shapes for shape in self.shapes
+        ]:
+            return
+        self.schedule = dataclasses.replace(saved.schedule)
+        if saved.averages:
+            with chainer.using_device(self.device):
+                self.averages = [
+                    Factor.unpack(shape, self.device.xp.asarray(packed, self.dtype))
+                    for shape, packed in zip(self.shapes, saved.averages, strict=True)
+                ]
+            self._weight, self._resumed_damping = saved.weight, saved.solved_damping

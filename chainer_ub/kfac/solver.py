@@ -1,0 +1,183 @@
+"""Damps and factorizes a layer's factors, and turns a gradient into a direction.
+
+Gradients and directions are (groups, outputs, inputs). A block with no input factor has one column.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+from scipy.linalg import get_lapack_funcs
+
+from chainer_ub.convolution.problem import Array
+from chainer_ub.kfac.arrays import module_of
+from chainer_ub.kfac.factors import Factor, mirror_lower, suits_lapack
+
+_RETRIES = 8
+_MOST_IMBALANCE = 1e6
+# An inverse is kept until the damping has moved by this factor, so that a smooth schedule is cheap.
+_DAMPING_SLACK = 1.1
+
+
+def _raising(xp: Any) -> Any:
+    """CuPy ignores cuSOLVER's status unless it is asked not to."""
+    if xp is numpy:
+        return contextlib.nullcontext()
+    return importlib.import_module("cupyx").errstate(linalg="raise")
+
+
+def _shifted(matrices: Array, shifts: Array) -> Array:
+    shifted = matrices.copy()
+    shifted.reshape(len(shifted), -1)[:, :: shifted.shape[-1] + 1] += shifts[:, None]
+    return shifted
+
+
+def _cholesky_inverse(matrices: Array) -> list[Array]:
+    """May overwrite its argument."""
+    xp = module_of(matrices)
+    if not suits_lapack(matrices):
+        root = xp.linalg.inv(xp.linalg.cholesky(matrices))
+        return [xp.matmul(root.swapaxes(1, 2), root)]
+    potrf, potri = get_lapack_funcs(("potrf", "potri"), (matrices,))
+    for matrix in matrices:
+        # In place, on the transpose, which has Fortran's order.
+        status = potrf(matrix.T, lower=True, clean=False, overwrite_a=True)[1]
+        if status or potri(matrix.T, lower=True, overwrite_c=True)[1]:
+            raise numpy.linalg.LinAlgError("not positive definite")
+        mirror_lower(matrix.T)
+    return [matrices]
+
+
+def _eigenpairs(matrices: Array) -> list[Array]:
+    xp = module_of(matrices)
+    if not suits_lapack(matrices):
+        return list(xp.linalg.eigh(matrices))
+    syevd = get_lapack_funcs("syevd", (matrices,))  # NumPy's would compute in float64.
+    values, vectors, statuses = zip(*(syevd(each.T, lower=True) for each in matrices), strict=True)
+    if any(statuses):
+        raise numpy.linalg.LinAlgError("eigenvalues did not converge")
+    return [numpy.stack(values), numpy.stack(vectors)]
+
+
+class Solver:
+    def __init__(self, inputs: Factor | None, outputs: Factor, damping: float) -> None:
+        self.damping = damping
+        self.failures = 0
+        """Matrices that needed more damping than was asked for."""
+
+    def serves(self, damping: float) -> bool:
+        raise NotImplementedError
+
+    def solve(self, gradient: Array, damping: float, rows: slice) -> Array:
+        """Some rows of the direction."""
+        raise NotImplementedError
+
+    def _factorize(
+        self, method: Callable[[Array], list[Array]], matrices: Array, shifts: Array
+    ) -> list[Array] | None:
+        """Adds ever more to the diagonal until the method succeeds."""
+        xp = module_of(matrices)
+        for attempt in range(_RETRIES):
+            with contextlib.suppress(numpy.linalg.LinAlgError), _raising(xp):
+                results = method(_shifted(matrices, shifts))
+                if all(xp.isfinite(each).all() for each in results):
+                    return results
+            self.failures += attempt == 0
+            # Less than the rounding error of the entries would change nothing.
+            noise = numpy.finfo(matrices.dtype).eps * matrices.trace(axis1=1, axis2=2)
+            shifts = 10 * xp.maximum(shifts, noise.astype(matrices.dtype))
+        return None
+
+
+def balance(inputs: Factor, outputs: Factor) -> Array:
+    """π for each group: the root of the ratio of the factors' mean eigenvalues."""
+    above, below = (each.traces().astype("d") / each.shape.size for each in (inputs, outputs))
+    xp, is_known = module_of(above), (above > 0) & (below > 0)
+    ratio = xp.where(is_known, above, 1) / xp.where(is_known, below, 1)
+    return xp.sqrt(ratio).clip(1 / _MOST_IMBALANCE, _MOST_IMBALANCE)
+
+
+class CholeskySolver(Solver):
+    """(G + √λ/π)⁻¹ ∇ (A + π√λ)⁻¹."""
+
+    def __init__(self, inputs: Factor | None, outputs: Factor, damping: float) -> None:
+        super().__init__(inputs, outputs, damping)
+        self.right: Factor | None = None
+        if inputs is None:
+            shifts = module_of(outputs.chunks[0]).full(outputs.shape.groups, damping)
+        else:
+            pi = balance(inputs, outputs)
+            self.right, shifts = self._invert(inputs, damping**0.5 * pi), damping**0.5 / pi
+        self.left = self._invert(outputs, shifts)
+
+    def _invert(self, factor: Factor, shifts: Array) -> Factor:
+        shifts = shifts.astype(factor.chunks[0].dtype)
+        if factor.shape.is_diagonal:
+            return Factor(factor.shape, [1 / (factor.chunks[0] + shifts[:, None])])
+        inverses = []
+        for chunk in factor.chunks:
+            found = self._factorize(_cholesky_inverse, chunk, shifts)
+            if found is None:
+                diagonal = abs(chunk.diagonal(axis1=1, axis2=2)) + shifts[:, None]
+                found = [_identity(chunk) / diagonal[:, None]]
+            inverses += found
+        return Factor(factor.shape, inverses)
+
+    def serves(self, damping: float) -> bool:
+        return 1 / _DAMPING_SLACK < damping / self.damping < _DAMPING_SLACK
+
+    def solve(self, gradient: Array, damping: float, rows: slice) -> Array:
+        half = self.left.times(gradient, rows)
+        return half if self.right is None else self.right.after(half)
+
+    def solve_product(self, columns: Array, rows: Array) -> Array:
+        """The direction for the gradient ``columns @ rows``, which is cheap if its rank is low."""
+        assert self.right is not None
+        return module_of(rows).matmul(self.left.times(columns), self.right.after(rows))
+
+
+def _identity(like: Array) -> Array:
+    xp = module_of(like)
+    return xp.broadcast_to(xp.eye(like.shape[-1], dtype=like.dtype), like.shape)
+
+
+class EigenSolver(Solver):
+    """(G ⊗ A + λ)⁻¹ ∇ exactly, for any λ, in the factors' eigenvectors."""
+
+    def __init__(self, inputs: Factor | None, outputs: Factor, damping: float) -> None:
+        super().__init__(inputs, outputs, damping)
+        self.left_values, self.left = self._decompose(outputs)
+        self.right: Factor | None = None
+        if inputs is not None:
+            self.right_values, self.right = self._decompose(inputs)
+
+    def _decompose(self, factor: Factor) -> tuple[Array, Factor]:
+        first = factor.chunks[0]
+        xp = module_of(first)
+        if factor.shape.is_diagonal:
+            return first.copy(), Factor(factor.shape, [xp.ones_like(first)])
+        pairs = [
+            self._factorize(_eigenpairs, chunk, xp.zeros(len(chunk), chunk.dtype))
+            or [chunk.diagonal(axis1=1, axis2=2), _identity(chunk)]
+            for chunk in factor.chunks
+        ]
+        values, vectors = zip(*pairs, strict=True)
+        return xp.concatenate(values, axis=1).clip(0, None), Factor(factor.shape, vectors)
+
+    def serves(self, damping: float) -> bool:
+        return True
+
+    def solve(self, gradient: Array, damping: float, rows: slice) -> Array:
+        rotated, values = self.left.transposed().times(gradient), self.left_values[:, :, None]
+        if self.right is None:
+            return self.left.times(rotated / (values + damping), rows)
+        rotated = self.right.after(rotated)
+        rotated /= values * self.right_values[:, None] + damping
+        return self.right.transposed().after(self.left.times(rotated, rows))
+
+
+SOLVERS: dict[str, type[Solver]] = {"cholesky": CholeskySolver, "eigen": EigenSolver}

@@ -1,0 +1,37 @@
+"""Batch normalization's running statistics, which a forward pass changes before any update."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import chainer
+
+from chainer_ub.convolution.problem import Array
+
+
+class RunningStatistics:
+    """A copy of them as they are now."""
+
+    def __init__(self, model: Any) -> None:
+        self._copies: list[tuple[Any, str, Array]] = []
+        for link in model.links():
+            for name in ("avg_mean", "avg_var") if "avg_var" in link._persistent else ():
+                if (array := getattr(link, name, None)) is not None:
+                    self._copies.append((link, name, array.copy()))
+
+    def put_back(self, only_non_finite: bool = False) -> None:
+        for link, name, copy in self._copies:
+            with chainer.using_device(link.device):
+                array = getattr(link, name)
+                if not (only_non_finite and link.xp.isfinite(array).all()):
+                    array[...] = link.device.send(copy)
+
+
+def reset_non_finite(model: Any) -> None:
+    """For links that were initialized by the failed pass, and so have no copy."""
+    for link in model.links():
+        for name, start in (("avg_mean", 0), ("avg_var", 1)):
+            array = getattr(link, name, None) if name in link._persistent else None
+            with chainer.using_device(link.device):
+                if array is not None and not link.xp.isfinite(array).all():
+                    array.fill(start)
