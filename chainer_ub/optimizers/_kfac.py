@@ -90,8 +90,8 @@ class KFAC(chainer.GradientMethod):
 
     def __init__(
         self,
-        lr: float = 0.03,
-        momentum: float = 0.9,
+        lr: float = 0.05,
+        momentum: float = 0.6,
         damping: float = 0.003,
         *,
         max_norm: float | None = 1.0,
@@ -255,7 +255,17 @@ class KFAC(chainer.GradientMethod):
             return
         loaded = snapshot.load(serializer["kfac"])
         if loaded is not None:  # Another optimizer's momentum means something else.
+            self._check_momentum(serializer)
             super().serialize(serializer)
             self._adopt_numbers(loaded[0])
             preconditioner.restore(loaded[1])
             self._statistics = RunningStatistics(self.target)
+
+    def _check_momentum(self, deserializer: Any) -> None:
+        for name, param in self.target.namedparams(include_uninit=False):
+            stored = deserializer[name]("v", None) if self._is_ours(param) else None
+            if stored is not None and stored.size and stored.shape != param.raw_array.shape:
+                raise ValueError(
+                    f"the snapshot's momentum of {name} is {stored.shape}, "
+                    f"but the parameter is {param.raw_array.shape}"
+                )
