@@ -8,17 +8,9 @@ import chainer
 import numpy
 from chainer import memory_layouts
 
-from chainer_ub.convolution.problem import Array
+from chainer_ub.codecs._arrays import Array, module_of
 
 Parameter = Any
-
-
-def module_of(array: Array) -> Any:
-    return numpy if isinstance(array, numpy.ndarray) else chainer.backend.get_array_module(array)
-
-
-def on_host(array: Array) -> Array:
-    return array if isinstance(array, numpy.ndarray) else array.get()
 
 
 def wide_type(param: Parameter) -> Any:

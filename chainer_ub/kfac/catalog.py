@@ -62,7 +62,10 @@ class Catalog:
         self.layers: list[Layer] = []
         self.shelved: dict[str, SavedLayer] = {}
         """The state of layers that are frozen, or loaded but not yet initialized."""
+        self.version = 0
+        """Changes whenever the layers do, or what is trained."""
         self._keys: dict[str, tuple[Any, ...]] = {}
+        self._trained: list[tuple[Any, ...]] = []
 
     def scan(self) -> None:
         named = sorted(self.model.namedparams(), key=lambda pair: pair[0])
@@ -70,7 +73,9 @@ class Catalog:
         self.params = {name: param for name, param in named if names[id(param)] == name}
         claims = _settle(self._claims(names))
         keys = {claim.name: claim.key for claim in claims}
-        if keys != self._keys:
+        trained = [(name, p.shape, p.dtype, p.device.name) for name, p in self.trained().items()]
+        if keys != self._keys or trained != self._trained:
+            self.version, self._trained = self.version + 1, trained
             kept = {e.name: e for e in self.layers if keys.get(e.name) == self._keys[e.name]}
             self.shelved.update({e.name: e.save() for e in self.layers if e.name not in kept})
             self.layers = [kept.get(claim.name) or self._build(claim) for claim in claims]
@@ -111,3 +116,4 @@ class Catalog:
 
     def restore(self, saved: dict[str, SavedLayer]) -> None:
         self.shelved, self.layers, self._keys = dict(saved), [], {}
+        self.version += 1

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy
 from scipy.linalg import get_lapack_funcs
 
-from chainer_ub.convolution.problem import Array, ceil_div
-from chainer_ub.kfac.arrays import dot, module_of
+from chainer_ub.codecs._arrays import Array, module_of
+from chainer_ub.convolution.problem import ceil_div
+from chainer_ub.kfac.arrays import dot
 
 _LEAST_LAPACK_SIZE = 32  # Below this, one batched call beats a call for each group.
 

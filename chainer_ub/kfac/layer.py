@@ -9,7 +9,7 @@ from typing import Any
 
 import chainer
 
-from chainer_ub.convolution.problem import Array
+from chainer_ub.codecs._arrays import Array, to_host
 from chainer_ub.kfac import arrays
 from chainer_ub.kfac.blocks.base import Block, Call
 from chainer_ub.kfac.blocks.linear import LinearBlock
@@ -172,7 +172,7 @@ class Layer:
 
     def save(self) -> SavedLayer:
         with chainer.using_device(self.device):
-            packed = [arrays.on_host(average.pack()) for average in self.averages]
+            packed = [to_host(average.pack()) for average in self.averages]
         damping = self._resumed_damping if self._solver is None else self._solver.damping
         shapes: list[Any] = [list(shape) for shape in self.shapes]
         schedule = dataclasses.replace(self.schedule)

@@ -3,81 +3,75 @@
 from __future__ import annotations
 
 import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from chainer_ub import _settings
+from chainer_ub._settings import one_of, parse_positive, parse_switch, plain_name, whole_number
+
+Parser = Callable[[Any], Any]
 
 
-def _plain(value: object) -> str:
-    return re.sub(r"[\s_-]", "", str(value)).lower()
+def _below(limit: float, expected: str) -> Parser:
+    def parse(value: object) -> float:
+        number = _settings._parse_number(value)
+        if not 0 <= number < limit:
+            raise ValueError(f"expected {expected}")
+        return number
+
+    return parse
 
 
-def choice(name: str, value: object, choices: Sequence[str]) -> str:
-    for each in choices:
-        if _plain(each) == _plain(value):
-            return each
-    raise ValueError(f"{name} is {value!r:.80}: expected one of {', '.join(map(repr, choices))}")
+def _positive_or_none(value: object) -> float | None:
+    is_off = str(value).strip().lower() in ("none", "inf")
+    return None if is_off else parse_positive(value)
 
 
-def _number(name: str, value: Any, wanted: str, holds: Callable[[float], bool]) -> float:
+def _refresh(value: object) -> int | str:
     try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
-        number = math.nan
-    if not (math.isfinite(number) and holds(number)):
-        raise ValueError(f"{name} is {value!r:.80}: expected {wanted}")
-    return number
-
-
-def not_negative(name: str, value: object) -> float:
-    return _number(name, value, "a number, zero or more", lambda x: x >= 0)
-
-
-def positive(name: str, value: object) -> float:
-    return _number(name, value, "a number above zero", lambda x: x > 0)
-
-
-def fraction(name: str, value: object) -> float:
-    return _number(name, value, "a number from 0 up to but not including 1", lambda x: 0 <= x < 1)
-
-
-def count(name: str, value: object, wanted: str = "a whole number, 1 or more") -> int:
-    return int(_number(name, value, wanted, lambda x: x >= 1 and x.is_integer()))
-
-
-def optional_positive(name: str, value: object) -> float | None:
-    return None if _plain(value) in ("none", "inf") else positive(name, value)
-
-
-def switch(name: str, value: object) -> bool:
-    try:
-        return _settings.parse_switch(value)
+        return "adaptive" if plain_name(value) == "adaptive" else whole_number(1)(value)
     except ValueError as error:
-        raise ValueError(f"{name} is {value!r:.80}: {error}") from None
+        raise ValueError(f"{error}, or 'adaptive'") from None
 
 
-def _refresh(name: str, value: object) -> int | str:
-    if _plain(value) == "adaptive":
-        return "adaptive"
-    return count(name, value, "a whole number of steps, 1 or more, or 'adaptive'")
+def _fisher(value: object) -> object:
+    return value if callable(value) else one_of("empirical", "sampled")(value)
 
 
-HYPERPARAMETERS: dict[str, Callable[[str, Any], Any]] = {
-    "lr": not_negative,
-    "momentum": fraction,
-    "damping": positive,
-    "max_norm": optional_positive,
-    "decay": fraction,
+_fraction = _below(1, "a number from 0 up to but not including 1")
+
+HYPERPARAMETERS: dict[str, Parser] = {
+    "lr": _below(math.inf, "a number, zero or more"),
+    "momentum": _fraction,
+    "damping": parse_positive,
+    "max_norm": _positive_or_none,
+    "decay": _fraction,
     "refresh": _refresh,
 }
-"""What may change during a run, and the check of each."""
+"""What may change during a run."""
+
+FIXED: dict[str, Parser] = {
+    "fisher": _fisher,
+    "solver": one_of("cholesky", "eigen"),
+    "normalization": one_of("unit_wise", "diagonal", "full"),
+    "max_factor_size": whole_number(1),
+    "initial_damping": _positive_or_none,
+    "warmup_steps": whole_number(1),
+    "adaptive_damping": parse_switch,
+    "rescale_weights": parse_switch,
+    "half_precision": parse_switch,
+    "overlap": parse_switch,
+    "ranks_per_host": lambda value: None if value is None else whole_number(1)(value),
+}
+
+
+def parse(name: str, value: object) -> Any:
+    return _settings.option(name, value, HYPERPARAMETERS.get(name) or FIXED[name])
 
 
 def read(hyperparam: object, name: str) -> Any:
     """A clean value, however it was set. A NumPy scalar would widen float32 arrays."""
-    return HYPERPARAMETERS[name](name, getattr(hyperparam, name))
+    return parse(name, getattr(hyperparam, name))
 
 
 class Options(NamedTuple):
@@ -93,14 +87,4 @@ class Options(NamedTuple):
     rescale_weights: bool
 
     def checked(self) -> Options:
-        fisher = self.fisher
-        return Options(
-            fisher if callable(fisher) else choice("fisher", fisher, ("empirical", "sampled")),
-            choice("solver", self.solver, ("cholesky", "eigen")),
-            choice("normalization", self.normalization, ("unit_wise", "diagonal", "full")),
-            count("max_factor_size", self.max_factor_size),
-            optional_positive("initial_damping", self.initial_damping),
-            count("warmup_steps", self.warmup_steps),
-            switch("adaptive_damping", self.adaptive_damping),
-            switch("rescale_weights", self.rescale_weights),
-        )
+        return Options(*map(parse, self._fields, self))

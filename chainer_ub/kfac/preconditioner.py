@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import warnings
 from collections.abc import Sequence
@@ -14,12 +15,13 @@ from chainer_ub.convolution.problem import Array
 from chainer_ub.kfac import arrays, options
 from chainer_ub.kfac.arrays import Parameter
 from chainer_ub.kfac.catalog import Catalog
+from chainer_ub.kfac.factors import Factor
 from chainer_ub.kfac.layer import Layer, SavedLayer
 from chainer_ub.kfac.recorder import Recorder
 from chainer_ub.kfac.sampling import sampled_loss_for
 from chainer_ub.kfac.schedule import Schedule, warmed_up
 
-_LARGEST_TRACE = 1e30  # Leaves room in float32 for sums over ranks and steps.
+_LARGEST_SQUARE = 1e30  # Leaves room in float32 for sums over ranks and steps.
 
 
 class NonFiniteStep(Exception):
@@ -34,6 +36,12 @@ class Directions(NamedTuple):
     """The sum of direction times gradient over the layers: the squared norm under the Fisher."""
     gradients: list[tuple[Parameter, Array, float]]
     """Of the parameters that have no curvature."""
+
+
+def is_finite(sums: Factor, weight: float = 1.0) -> bool:
+    """No entry of a sum of outer products is larger than its trace."""
+    with chainer.using_device(chainer.backend.get_device_from_array(sums.chunks[0])):
+        return float(sums.traces().sum()) * weight < _LARGEST_SQUARE
 
 
 def _clipping(squared_norm: float, max_norm: float | None) -> float:
@@ -72,17 +80,15 @@ class Preconditioner:
         """Depends on the step alone, so that a resumed run draws the same."""
         return numpy.random.default_rng([self.step, self.rank, *key])
 
-    def inputs_measured(self, layer: Layer) -> None:
-        """Only ranks have a use for this moment."""
+    def begin(self, runs_backward: bool) -> None:
+        """Once in each update: after the forward pass, if it runs one, and before the backward."""
 
-    def backward_advanced(self) -> None:
-        """Only ranks have a use for this moment."""
+    def inputs_measured(self) -> None:
+        """A backward pass is about to start, and its A factors are known."""
 
-    def before_backward(self) -> None:
-        """Between the forward and the backward pass of ``update(lossfun)``."""
-
-    def abandon(self, error: Exception) -> None:
-        """This process cannot reach the update."""
+    def preparing(self) -> contextlib.AbstractContextManager[None]:
+        """Encloses work that may fail in this process alone."""
+        return contextlib.nullcontext()
 
     def total(self, values: Sequence[float]) -> list[float]:
         """Sums over the ranks."""
@@ -100,21 +106,17 @@ class Preconditioner:
         return float(param._loss_scale or self.recorder.loss_scale)
 
     def first_non_finite(self) -> str | None:
-        """A factor with a finite trace is finite, as is a gradient with a finite norm."""
-        sizes = []
-        for name, param in self.catalog.trained().items():
-            if (gradient := arrays.gradient_of(param)) is not None:
-                sizes.append((f"the gradient of {name}", arrays.dot(gradient, gradient), 1.0))
+        gradients = {name: arrays.gradient_of(p) for name, p in self.catalog.trained().items()}
+        norms = {name: arrays.dot(g, g) for name, g in gradients.items() if g is not None}
+        for name, norm in norms.items():
+            if not float(norm) < _LARGEST_SQUARE:
+                return f"the gradient of {name}"
         for layer in self.catalog.layers:
             seen = layer.measurement
             for sums, weight in ((seen.inputs, 1.0), (seen.outputs, self.recorder.output_weight)):
-                if sums is not None and layer.has_gradient:
-                    with chainer.using_device(layer.device):
-                        sizes.append(
-                            (f"the curvature of {layer.name}", sums.traces().sum(), weight)
-                        )
-        bad = (what for what, size, weight in sizes if not float(size) * weight < _LARGEST_TRACE)
-        return next(bad, None)
+                if sums is not None and layer.has_gradient and not is_finite(sums, weight):
+                    return f"the curvature of {layer.name}"
+        return None
 
     def note_failures(self, layer: Layer, failures: int) -> None:
         if failures and not layer.failures:

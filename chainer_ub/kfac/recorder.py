@@ -31,10 +31,7 @@ class Listener(Protocol):
 
     def random(self, *key: int) -> numpy.random.Generator: ...
 
-    def inputs_measured(self, layer: Layer) -> None:
-        """Told of every layer in turn, before the backward pass begins."""
-
-    def backward_advanced(self) -> None: ...
+    def inputs_measured(self) -> None: ...
 
 
 def _is_cleared(param: Parameter) -> bool:
@@ -92,7 +89,8 @@ class Recorder:
         if any(map(is_enabled, reached)):
             self._reached.update({id(param): param for param in reached})
             self.loss_scale, self._fallback_batch = self._pass_scale, self._leading_axis or 1
-        uses = self._find_uses(graph, is_nested)
+        uses = self._find_uses(graph)
+        self.listener.inputs_measured()
         with watching(list(uses), self._receiver(uses)):
             yield
         if not is_nested:
@@ -101,7 +99,7 @@ class Recorder:
             if self._needs_sampling:
                 self._sample()
 
-    def _find_uses(self, graph: Graph, is_nested: bool) -> dict[Any, list[tuple[Layer, Call]]]:
+    def _find_uses(self, graph: Graph) -> dict[Any, list[tuple[Layer, Call]]]:
         uses: dict[Any, list[tuple[Layer, Call]]] = {}
         batches: collections.Counter[int] = collections.Counter()
         for layer in self.catalog.layers:
@@ -115,8 +113,6 @@ class Recorder:
                         layer.measure_inputs(call)
             if calls:
                 batches[max(call.samples for call in calls)] += 1
-            if not is_nested:
-                self.listener.inputs_measured(layer)
         if batches and not self._batch:  # Some layers see tokens or a table, so they vote.
             self._batch = min(batches, key=lambda size: (-batches[size], size))
         return uses
@@ -132,7 +128,6 @@ class Recorder:
                         layer.measure_outputs(call, gy, weight)
                 if self.listener.keeps_terms and not self._is_sampling:
                     layer.keep_term(call, gy)
-            self.listener.backward_advanced()
 
         return receive
 

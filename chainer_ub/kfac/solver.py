@@ -13,8 +13,7 @@ from typing import Any
 import numpy
 from scipy.linalg import get_lapack_funcs
 
-from chainer_ub.convolution.problem import Array
-from chainer_ub.kfac.arrays import module_of
+from chainer_ub.codecs._arrays import Array, module_of
 from chainer_ub.kfac.factors import Factor, mirror_lower, suits_lapack
 
 _RETRIES = 8

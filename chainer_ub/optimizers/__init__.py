@@ -2,6 +2,7 @@
 
 from chainer_ub.kfac.blocks.base import KroneckerBlock
 from chainer_ub.kfac.blocks.registry import register_block
+from chainer_ub.optimizers._distributed import DistributedKFAC
 from chainer_ub.optimizers._kfac import KFAC
 
-__all__ = ["KFAC", "KroneckerBlock", "register_block"]
+__all__ = ["KFAC", "DistributedKFAC", "KroneckerBlock", "register_block"]

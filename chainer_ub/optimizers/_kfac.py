@@ -22,8 +22,7 @@ from chainer_ub.optimizers._trial import Trial
 
 class _Checked(chainer.optimizer.HyperparameterProxy):
     def __set__(self, optimizer: Any, value: object) -> None:
-        name = self._attr_name
-        super().__set__(optimizer, options.HYPERPARAMETERS[name](name, value))
+        super().__set__(optimizer, options.parse(self._attr_name, value))
 
 
 def _refuse_multi_node_wrapper() -> None:
@@ -121,7 +120,7 @@ class KFAC(chainer.GradientMethod):
         ).checked()
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in options.Options._fields:
+        if name in options.FIXED:
             raise AttributeError(f"{name} is fixed: give it to {type(self).__name__}() instead")
         super().__setattr__(name, value)
 
@@ -154,11 +153,19 @@ class KFAC(chainer.GradientMethod):
         self._check_set_up()
         _refuse_multi_node_wrapper()
         preconditioner = self._preconditioner
-        try:
-            trial = self._compute_gradients(lossfun and functools.partial(lossfun, *args, **kwds))
-        except Exception as error:
-            preconditioner.abandon(error)
-            raise
+        with preconditioner.preparing():
+            self._check_hyperparameters()
+            forward = None if lossfun is None else functools.partial(lossfun, *args, **kwds)
+            trial = self._trial(forward)
+            loss = None if forward is None else (trial.forward if trial else forward)()
+            preconditioner.catalog.scan()
+        preconditioner.begin(runs_backward=forward is not None)
+        with preconditioner.preparing():
+            if forward is not None:
+                self._backward(loss)
+                del loss
+            if trial is not None:
+                trial.before_step()
         self._loss_scaling_isnan = False
         try:
             if preconditioner.apply():
@@ -170,30 +177,27 @@ class KFAC(chainer.GradientMethod):
             self._skip_step(str(error))
         self.update_loss_scale()
 
-    def _compute_gradients(self, forward: Callable[[], Any] | None) -> Trial | None:
-        preconditioner, trial = self._preconditioner, None
-        if self._options.adaptive_damping:
-            if forward is None:
-                raise ValueError("adaptive_damping reruns the loss, so it needs update(lossfun)")
-            if (preconditioner.step + 1) % DAMPING_CHECK_INTERVAL == 0:
-                trial = Trial(preconditioner, forward)
-                forward = trial.forward
-        if forward is None:
-            preconditioner.catalog.scan()
-        else:
-            loss = forward()
-            self.target.cleargrads()
-            preconditioner.recorder.clear()
-            preconditioner.before_backward()
-            loss.backward(loss_scale=self._loss_scale)
-        # A bad value has to be refused before anything has moved.
-        rules = [p.update_rule for p in preconditioner.catalog.params.values() if self._is_ours(p)]
-        for hyperparam in (self.hyperparam, *(rule.hyperparam for rule in rules)):
+    def _check_hyperparameters(self) -> None:
+        """A bad value has to be refused before anything has moved."""
+        params = filter(self._is_ours, self._preconditioner.catalog.params.values())
+        for hyperparam in (self.hyperparam, *(param.update_rule.hyperparam for param in params)):
             for name in options.HYPERPARAMETERS.keys() & vars(hyperparam).keys():
                 options.read(hyperparam, name)
-        if trial is not None:
-            trial.before_step()
-        return trial
+
+    def _trial(self, forward: Callable[[], Any] | None) -> Trial | None:
+        if not self._options.adaptive_damping:
+            return None
+        if forward is None:
+            raise ValueError("adaptive_damping reruns the loss, so it needs update(lossfun)")
+        is_due = (self._preconditioner.step + 1) % DAMPING_CHECK_INTERVAL == 0
+        return Trial(self._preconditioner, forward) if is_due else None
+
+    def _backward(self, loss: Any) -> None:
+        if not isinstance(loss, chainer.Variable):
+            raise TypeError(f"lossfun must return a Variable, not {type(loss).__name__}")
+        self.target.cleargrads()
+        self._preconditioner.recorder.clear()
+        loss.backward(loss_scale=self._loss_scale)
 
     def _take_step(self) -> None:
         catalog = self._preconditioner.catalog

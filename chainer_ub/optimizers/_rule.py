@@ -7,7 +7,7 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ub.convolution.problem import Array
+from chainer_ub.codecs._arrays import Array, to_host
 from chainer_ub.kfac import arrays, options
 
 
@@ -49,7 +49,7 @@ class DirectionRule(chainer.UpdateRule):
             "t": numpy.array(self.t),
             "lr": numpy.array(self.last_lr),
             **{
-                key: numpy.empty(0, "f") if array is None else arrays.on_host(array)
+                key: numpy.empty(0, "f") if array is None else to_host(array)
                 for key, array in (("v", velocity), ("float32", master))
             },
         }

@@ -147,7 +147,9 @@ def test_deconvolution(filter):
     gy, x = crossed(doubles(2, *link(doubles(1, 4, 3, 3)).shape[1:]), (4, 3, 3))
     labels = group_labels(link, filter["groups"])
     labels[link.W.size :] = -1 - numpy.arange(8)
-    check(link, x, gy, labels=labels, damping=numpy.where(labels < 0, 16, 1) * DAMPING)
+    damping = numpy.where(labels < 0, 16, 1) * DAMPING
+    # Chainer's own backward fails on an input that needs no gradient.
+    check(link, x, gy, lambda x: link(chainer.Variable(x)), labels, damping)
 
 
 def unit_labels(link, form):

@@ -30,7 +30,7 @@ def test_linear_and_convolution_blocks(stride, pad, dilate, bias):
         )
         optimizer = KFAC(lr=0).setup(model)
         optimizer.update(lambda: F.softmax_cross_entropy(model(x), labels))
-    nn, ours = torch.nn, list(model.params())
+    nn, ours = torch.nn, [param for index in (0, 2, 4) for param in model[index].params()]
     twin = nn.Sequential(
         nn.Conv2d(2, 3, (3, 2), stride, pad, dilate, bias=bias),
         nn.Tanh(),
@@ -51,8 +51,9 @@ def test_linear_and_convolution_blocks(stride, pad, dilate, bias):
     )
     expected = (operator @ torch.eye(operator.shape[0], dtype=torch.float64)).numpy()
     start = 0
-    for layer in optimizer._preconditioner.catalog.layers:
-        A, G = (average.chunks[0][0] for average in layer.averages)
+    layers = {layer.block.link: layer for layer in optimizer._preconditioner.catalog.layers}
+    for link in (model[0], model[2], model[4]):
+        A, G = (average.chunks[0][0] for average in layers[link].averages)
         index = numpy.arange(len(G) * len(A)).reshape(len(G), len(A))
         order = numpy.r_[index[:, :-1].ravel(), index[:, -1]] if bias else index.ravel()
         block = slice(start, start := start + len(order))

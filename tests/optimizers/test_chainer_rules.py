@@ -169,15 +169,15 @@ def test_a_parameter_with_a_rule_of_its_own_gets_the_plain_gradient():
 
 
 def test_unused_and_lazy_links():
-    model = mlp("float32")
-    model.predictor[0] = L.Linear(None, 8)
+    model = L.Classifier(chainer.Sequential(L.Linear(6, 6), F.tanh, L.Linear(None, 8)))
     with model.init_scope():
         model.unused, model.never = L.Linear(2, 2), L.Linear(None, 2)
     optimizer, before = KFAC().setup(model), weights(model.unused)
-    assert row(optimizer, "/predictor/2/W") == ["not initialized"]
-    train(optimizer, 2)
+    assert row(optimizer, "/predictor/1/W") == ["not initialized"]
+    for _ in range(2):
+        optimizer.update(model, *batch(dtype="float32"))
     assert (weights(model.unused) == before).all()
-    assert row(optimizer, "/predictor/2/W") == ["Kronecker", "7", "8", "0", "2", "0"]
+    assert row(optimizer, "/predictor/1/W") == ["Kronecker", "7", "8", "0", "2", "0"]
 
 
 @pytest.mark.parametrize("shares_bias", [False, True])

@@ -75,7 +75,7 @@ def test_a_layer_that_is_absent_on_the_first_step_after_a_resume(absence):
     train(first, 4)
     second = load(KFAC().setup(mlp(seed=1)), saved(first))
     numpy.testing.assert_array_equal(carry_on(second), carry_on(first))
-    assert row(second, "/predictor/4/W")[4] == "4"
+    assert row(second, "/predictor/2/W")[4] == "4"
 
 
 def test_factors_of_another_shape_are_rebuilt():
@@ -83,7 +83,8 @@ def test_factors_of_another_shape_are_rebuilt():
     train(first, 4)
     second = load(KFAC(max_factor_size=6).setup(mlp()), saved(first))
     train(second, 1)
-    assert [row(second, f"/predictor/{index}/W")[4] for index in (0, 2, 4)] == ["1", "1", "3"]
+    rows = [row(second, f"/predictor/{index}/W") for index in range(3)]
+    assert {cells[1]: cells[4] for cells in rows} == {"2 x 4": "1", "2 x 5": "1", "6": "3"}
 
 
 def test_other_snapshots_are_refused_with_nothing_lost():

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from chainer_ub.convolution.problem import Array
-from chainer_ub.kfac.arrays import Parameter, module_of, value_of
+from chainer_ub.codecs._arrays import Array, module_of
+from chainer_ub.kfac.arrays import Parameter, value_of
 from chainer_ub.kfac.factors import Factor, Shape
 from chainer_ub.kfac.options import Options
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from chainer.functions.connection.embed_id import EmbedIDFunction
 from chainer.functions.connection.linear import LinearFunction
 
-from chainer_ub.convolution.problem import Array
-from chainer_ub.kfac.arrays import module_of
+from chainer_ub.codecs._arrays import Array, module_of
 from chainer_ub.kfac.blocks.base import Call, KroneckerBlock
 from chainer_ub.kfac.factors import Factor
 

@@ -1,0 +1,71 @@
+"""A K-FAC step's mean cost over a run from the start, against momentum SGD's, step by step in turn.
+
+The run includes every refresh and factorization. The data is Fashion-MNIST.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+
+import chainer
+import chainer.functions as F
+import chainer.links as L
+import fashion
+import numpy
+from common import empty_database, print_machine, seconds
+
+import chainer_ub as ub
+from chainer_ub.tools._models import Residual, _normalized, global_average
+
+
+def resnet(width: int = 16, depths: tuple[int, ...] = (3, 3, 3)) -> chainer.Sequential:
+    """ResNet-20 for small images, with projections where the shape changes."""
+    layers = [*_normalized(width, 3), F.relu]
+    for stage, depth in enumerate(depths):
+        for block in range(depth):
+            channels, stride = width << stage, 2 if stage and not block else 1
+            branch = *_normalized(channels, 3, stride), F.relu, *_normalized(channels, 3)
+            shortcut = chainer.Sequential(*_normalized(channels, 1, 2)) if stride == 2 else None
+            layers.append(Residual(chainer.Sequential(*branch), shortcut))
+    return ub.convert(chainer.Sequential(*layers, global_average, L.Linear(None, 10)))
+
+
+CASES = {
+    "mlp": (functools.partial(fashion.MLP, 1000, 1000), 100, 600),
+    "resnet20": (resnet, 128, 100),
+    "resnet18": (functools.partial(resnet, 64, (2, 2, 2, 2)), 128, 30),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("network", choices=CASES)
+    parser.add_argument("--steps", type=int)
+    args = parser.parse_args()
+    (factory, batch, steps), (images, labels) = CASES[args.network], fashion.load("train")
+    optimizers = {"SGD": chainer.optimizers.MomentumSGD(), "K-FAC": ub.optimizers.KFAC()}
+    times: dict[str, list[float]] = {name: [] for name in optimizers}
+    print_machine()
+    with empty_database():
+        for optimizer in optimizers.values():
+            numpy.random.seed(0)
+            optimizer.setup(model := L.Classifier(factory()))
+        model(images[:batch], labels[:batch]).backward()  # Tunes the convolutions.
+        for _ in range(args.steps or steps):
+            rows = numpy.random.randint(len(images), size=batch)
+            data = images[rows], labels[rows]
+            for name, optimizer in optimizers.items():
+                update = functools.partial(optimizer.update, optimizer.target, *data)
+                times[name].append(1000 * seconds(update))
+    for name, each in times.items():
+        print(
+            f"{name:6} mean {numpy.mean(each):.1f} ms, median {numpy.median(each):.1f}, "
+            f"most {max(each):.1f}; last loss {optimizers[name].target.loss.item():.2f}"
+        )
+    ratio = sum(times["K-FAC"]) / sum(times["SGD"])
+    print(f"{args.network}, batch {batch}, {len(times['SGD'])} steps: {ratio:.2f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,294 @@
+"""K-FAC's step over ranks.
+
+Factors and gradients are summed onto each layer's owners, who precondition, and the directions
+come back to all. Every rank then applies the same bits, so the momentum is everywhere.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import chainer
+
+from chainer_ub.codecs._arrays import Array
+from chainer_ub.collectives._group import Facts
+from chainer_ub.collectives._owned import gather_numbers
+from chainer_ub.collectives._reducer import device_of
+from chainer_ub.kfac import arrays, options, ownership
+from chainer_ub.kfac.arrays import Parameter
+from chainer_ub.kfac.assignment import Share, even_slices
+from chainer_ub.kfac.catalog import Catalog
+from chainer_ub.kfac.factors import Factor
+from chainer_ub.kfac.layer import Layer
+from chainer_ub.kfac.preconditioner import Directions, NonFiniteStep, Preconditioner, is_finite
+from chainer_ub.kfac.traffic import Cargo, Parcel, Parcels, Traffic, flat_copy
+
+_DRIFT_CHECK_INTERVAL = 20
+_LEAST_SLICE = 2**16
+_SECONDS_TO_TELL = 10
+
+
+class Replicas(Protocol):
+    """The state that every rank has in full."""
+
+    def facts(self) -> Facts: ...
+
+    def synchronize(self) -> bool:
+        """A collective that makes them alike. Returns whether they were."""
+
+    def check(self) -> None:
+        """A collective that raises if the weights have drifted apart."""
+
+
+class _Tally(NamedTuple):
+    """What the ranks saw in this step, taken together."""
+
+    samples: int
+    own_part: float
+    """This rank's fraction of the samples."""
+    layers: list[Layer]
+    """Those to precondition."""
+    positions: dict[Layer, int]
+    """Of those to refresh."""
+    late: list[Layer]
+    """Those with an A that has not yet been sent."""
+    others: dict[str, Parameter]
+
+
+class DistributedPreconditioner(Preconditioner):
+    keeps_terms = False
+
+    def __init__(
+        self, catalog: Catalog, hyperparam: Any, traffic: Traffic, replicas: Replicas, overlap: bool
+    ) -> None:
+        super().__init__(catalog, hyperparam)
+        self.traffic, self.group, self.replicas = traffic, traffic.group, replicas
+        self.rank, self.overlap = self.group.rank, overlap and self.group.size > 1
+        self.shares: dict[Layer, list[Share]] = {}
+        self._planned_for: tuple[int, int | str] | None = None
+        self._promised: list[Layer] | None = None
+        self._early: Parcels = {}
+        self._early_is_finite = True
+
+    @property
+    def _needs_plan(self) -> bool:
+        return self._planned_for != (self.catalog.version, self.setting("refresh"))
+
+    def is_due(self, layer: Layer) -> bool:
+        # Until there is a plan, any layer may turn out to lack its averages.
+        return self._needs_plan or layer.schedule.is_due(self.step, self.setting("refresh"))
+
+    def owners(self, layer: Layer) -> Sequence[int]:
+        return [share.rank for share in self.shares.get(layer, ())]
+
+    def total(self, values: Sequence[float]) -> list[float]:
+        return gather_numbers(self.group, values).sum(axis=0).tolist()
+
+    def begin(self, runs_backward: bool) -> None:
+        self.traffic.finish()
+        self._promised, self._early, self._early_is_finite = None, {}, True
+        with self.group.agreement() as terms:
+            terms.facts = self.replicas.facts()
+            terms.facts += tuple((name, self.setting(name)) for name in options.HYPERPARAMETERS)
+            terms.most = {"late": self._needs_plan or not (self.overlap and runs_backward)}
+        if not terms.most["late"]:
+            due = filter(self.is_due, self.catalog.layers)
+            self._promised = [layer for layer in due if layer.block.input_shape]
+
+    def inputs_measured(self) -> None:
+        """Sends the promised A factors while the backward pass runs."""
+        for layer in self._promised or ():
+            sums, layer.measurement.inputs = layer.measurement.inputs, None
+            self._early_is_finite &= sums is None or is_finite(sums)
+            self._early.update(self._factor_parcels(layer, 0, sums, 1.0))
+        if self._promised:
+            self.traffic.start_summing(self._early, self.step)
+        self._promised = None
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        def tell(error: Exception) -> None:
+            with contextlib.suppress(Exception), self.group.agreement():
+                raise error
+
+        try:
+            yield
+        except Exception as error:
+            self.inputs_measured()
+            self.traffic.finish()
+            # The others may be stuck in another collective, until this error ends the job.
+            self.traffic.in_background(functools.partial(tell, error), _SECONDS_TO_TELL)
+            raise
+
+    def directions(self) -> Directions | None:
+        self.inputs_measured()
+        with self.group.agreement() as terms:
+            self.traffic.finish()
+            culprit = self.first_non_finite()
+            is_bad = culprit is not None or not self._early_is_finite
+            terms.most = {"plan": self._needs_plan, "bad": is_bad * (self.rank + 1)}
+        if terms.most["plan"]:
+            if not self._make_plan():
+                return None
+        elif self.step % _DRIFT_CHECK_INTERVAL == 1:
+            self.replicas.check()
+        if terms.most["bad"]:
+            raise NonFiniteStep(culprit or f"a statistic on rank {terms.most['bad'] - 1:.0f}")
+        tally = self._tally()
+        parcels, (means, plain) = self._contributions(tally), self._plain_contributions(tally)
+        self.traffic.sum_to_owners(parcels | plain, self.step)
+        with self.group.agreement():
+            report, results = self._precondition(tally, parcels)
+        squared_norm, *by_layer = self.total(report)
+        for layer, change, failures in zip(
+            tally.layers, by_layer[::2], by_layer[1::2], strict=True
+        ):
+            self.note_failures(layer, int(failures))
+            if layer in tally.positions:
+                layer.schedule.advance(self.step, self.setting("refresh"), change)
+        self.traffic.share_from_owners(results | plain, self.step)
+        self._early = {}
+        solved = [(layer, self._whole_direction(layer, results), 1.0) for layer in tally.layers]
+        gradients = [(p, means[name].reshape(p.shape), 1.0) for name, p in tally.others.items()]
+        return Directions(solved, squared_norm, gradients)
+
+    def _make_plan(self) -> bool:
+        """Returns whether the replicas were alike, without which the gradients are of no use."""
+        were_alike, self._early = self.replicas.synchronize(), {}
+        with self.group.agreement() as terms:
+            self.catalog.scan()
+            device = device_of([param.raw_array for param in self.catalog.trained().values()])
+            terms.facts = (("the device", "a CPU" if device is None else "a GPU"),)
+            terms.facts += ownership.layout(self.catalog)
+        self.traffic.use_device(device)
+        self.shares = ownership.plan(self.catalog.layers, self.group.size, self.setting("refresh"))
+        ownership.hand_over(self.group, self.shares)
+        self._planned_for = self.catalog.version, self.setting("refresh")
+        return were_alike
+
+    def _tally(self) -> _Tally:
+        layers, trained = self.catalog.layers, self.catalog.trained()
+        present = [arrays.gradient_of(param) is not None for param in trained.values()]
+        own = max(self.recorder.samples, 1) * any(present)
+        seen = [layer.measurement if layer.has_gradient else None for layer in layers]
+        numbers = [own, *(each.positions if each else 0 for each in seen)]
+        numbers += [bool(each and each.inputs) for each in seen]
+        samples, *rest = map(int, self.total([*numbers, *present]))
+        counts, unsent = (dict(zip(layers, rest[at:], strict=False)) for at in (0, len(layers)))
+        flags = zip(trained.items(), rest[2 * len(layers) :], strict=True)
+        reached = {id(param): name for (name, param), flag in flags if flag}
+        with_inputs = {key[0] for key in self._early} | set(filter(unsent.get, layers))
+        positions = {
+            layer: counts[layer]
+            for layer in filter(self.is_due, layers)
+            if counts[layer] and (layer in with_inputs or layer.block.input_shape is None)
+        }
+        solved = [
+            layer
+            for layer in layers
+            if any(id(param) in reached for param in layer.params)
+            and (layer in positions or layer.schedule.refreshes)
+        ]
+        others = {reached[id(p)]: p for p in self.uncovered(solved) if id(p) in reached}
+        late = list(filter(unsent.get, positions))
+        return _Tally(samples, own / max(samples, 1), solved, positions, late, others)
+
+    def _to_each_owner(self, layer: Layer, key: Any, cargo: Cargo, values: Array) -> Parcels:
+        return {
+            (layer, key, owner): Parcel(cargo, layer.name, owner, values.copy() if i else values)
+            for i, owner in enumerate(self.owners(layer))
+        }
+
+    def _factor_parcels(
+        self, layer: Layer, key: int, sums: Factor | None, weight: float
+    ) -> Parcels:
+        """The key is the factor's index in the layer's shapes: 0 for A and -1 for G."""
+        triangles = self.traffic.has_triangles
+        with chainer.using_device(layer.device):
+            if sums is None or not weight:
+                size = layer.shapes[key].packed_size(triangles)
+                packed = layer.device.xp.zeros(size, layer.dtype)
+            else:
+                packed = sums.pack(triangles)
+                packed *= weight
+            return self._to_each_owner(layer, key, Cargo.FACTOR, packed)
+
+    def _contributions(self, tally: _Tally) -> Parcels:
+        """Factors are plain sums. Gradients are weighted by this rank's part of the batch."""
+        part, parcels = tally.own_part, Parcels()
+        for layer in tally.layers:
+            seen, counts = layer.measurement, float(layer.has_gradient)
+            if layer in tally.late:
+                parcels.update(self._factor_parcels(layer, 0, seen.inputs, counts))
+            if layer in tally.positions:
+                weight = counts * self.recorder.output_weight
+                parcels.update(self._factor_parcels(layer, -1, seen.outputs, weight))
+            with chainer.using_device(layer.device):
+                weight, shape = part / self.loss_scale(layer.params[0]), layer.block.matrix_shape
+                values = flat_copy(layer.gradient(), weight, shape, layer.dtype, layer.device.xp)
+                parcels.update(self._to_each_owner(layer, "gradient", Cargo.GRADIENT, values))
+        return parcels
+
+    def _plain_contributions(self, tally: _Tally) -> tuple[dict[str, Array], Parcels]:
+        """Each remaining gradient, and the views of it that are summed and shared in place."""
+        part, means, parcels = tally.own_part, {}, Parcels()
+        for number, (name, param) in enumerate(tally.others.items()):
+            with chainer.using_device(param.device):
+                gradient, weight = arrays.gradient_of(param), part / self.loss_scale(param)
+                values = flat_copy(gradient, weight, param.shape, arrays.wide_type(param), param.xp)
+            means[name] = values
+            count = min(self.group.size, 1 + values.size // _LEAST_SLICE)
+            for index, cut in enumerate(even_slices(values.size, count)):
+                owner = (number + index) % self.group.size
+                parcels[name, index] = Parcel(Cargo.GRADIENT, name, owner, values[cut])
+        return means, parcels
+
+    def _summed_factors(self, layer: Layer, parcels: Parcels) -> list[Factor]:
+        factors = []
+        for key in (0, -1)[-len(layer.shapes) :]:
+            found = (each.get((layer, key, self.rank)) for each in (self._early, parcels))
+            first, *late = [parcel.values for parcel in found if parcel is not None]
+            packed = first + late[0] if late else first
+            factors.append(Factor.unpack(layer.shapes[key], packed, self.traffic.has_triangles))
+        return factors
+
+    def _precondition(self, tally: _Tally, parcels: Parcels) -> tuple[list[float], Parcels]:
+        """This rank's part of the squared norm, and each layer's change and failures.
+
+        Also the parcels to be shared: this rank's directions, and room for those of the others.
+        """
+        report, results = [0.0], Parcels()
+        for layer in tally.layers:
+            xp, (groups, _, columns), news = layer.device.xp, layer.block.matrix_shape, [0.0, 0.0]
+            for index, (owner, rows) in enumerate(self.shares[layer]):
+                with chainer.using_device(layer.device):
+                    if owner == self.rank:
+                        values, product, *own = self._solve(layer, rows, tally, parcels)
+                        report[0] += product
+                        news = news if index else own
+                    else:
+                        values = xp.empty(groups * (rows.stop - rows.start) * columns, layer.dtype)
+                results[layer, owner] = Parcel(Cargo.DIRECTION, layer.name, owner, values)
+            report += news
+        return report, results
+
+    def _solve(
+        self, layer: Layer, rows: slice, tally: _Tally, parcels: Parcels
+    ) -> tuple[Array, float, float, float]:
+        change, damping = 0.0, self.damping(layer)
+        if layer in tally.positions:
+            sums, positions = self._summed_factors(layer, parcels), tally.positions[layer]
+            change = layer.refresh(sums, tally.samples, positions, self.setting("decay"))
+        failures = layer.factorize(damping)
+        gradient = parcels[layer, "gradient", self.rank].values.reshape(layer.block.matrix_shape)
+        direction = layer.solve(gradient, damping, rows)
+        return direction.ravel(), float(arrays.dot(direction, gradient[:, rows])), change, failures
+
+    def _whole_direction(self, layer: Layer, results: Parcels) -> Array:
+        groups, _, columns = layer.block.matrix_shape
+        parts = [results[layer, o].values.reshape(groups, -1, columns) for o in self.owners(layer)]
+        with chainer.using_device(layer.device):
+            return parts[0] if len(parts) == 1 else layer.device.xp.concatenate(parts, axis=1)

@@ -1,0 +1,69 @@
+"""The ranks' common plan of who owns which layer, and the moving of state when it changes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from mpi4py.util import pkl5
+
+from chainer_ub.collectives._group import Facts, Group
+from chainer_ub.collectives._owned import gather_numbers
+from chainer_ub.kfac.assignment import Share, Work, assign
+from chainer_ub.kfac.catalog import Catalog, is_enabled
+from chainer_ub.kfac.layer import Layer
+from chainer_ub.kfac.schedule import Schedule
+
+# LAPACK takes about this many times as long for each counted multiplication as a product does.
+_FACTORIZATION_SLOWNESS = 1.5
+_USUAL_ADAPTIVE_INTERVAL = 20
+
+
+def layout(catalog: Catalog) -> Facts:
+    """What must be the same on all ranks for their messages to fit."""
+    rules = {True: "trained by K-FAC", False: "trained by a rule of its own"}
+    facts = [
+        (name, rules[catalog.is_ours(param)] if is_enabled(param) else "not trained")
+        for name, param in catalog.params.items()
+    ]
+    facts += [
+        (f"the block of {layer.name}", f"{type(layer.block).__name__} {layer.shapes}")
+        for layer in catalog.layers
+    ]
+    return tuple(facts)
+
+
+def plan(layers: Sequence[Layer], ranks: int, refresh: int | str) -> dict[Layer, list[Share]]:
+    interval = refresh if isinstance(refresh, int) else _USUAL_ADAPTIVE_INTERVAL
+    works = [
+        Work(
+            layer.solve_cost,
+            _FACTORIZATION_SLOWNESS * layer.factorization_cost / interval,
+            layer.block.output_shape.size,
+        )
+        for layer in layers
+    ]
+    return dict(zip(layers, assign(works, ranks), strict=True))
+
+
+def hand_over(group: Group, shares: dict[Layer, list[Share]]) -> None:
+    """A collective. Owners get their layers' averages from a rank that has them, or start anew.
+
+    The first rank's schedules say which averages are current.
+    """
+    comm = pkl5.Intracomm(group.comm)
+    agreed = comm.bcast([(layer.schedule, layer.failures) for layer in shares])
+    for layer, (schedule, failures) in zip(shares, agreed, strict=True):
+        if layer.schedule != schedule:
+            layer.forget_averages()
+        layer.schedule, layer.failures = dataclasses.replace(schedule), failures
+    held = gather_numbers(group, [bool(layer.averages) for layer in shares])
+    for layer, holders in zip(shares, held.T, strict=True):
+        owners = [share.rank for share in shares[layer]]
+        if not holders.any():
+            layer.schedule = Schedule()
+        elif not holders[owners].all():
+            root = int(holders.argmax())
+            layer.restore(comm.bcast(layer.save() if group.rank == root else None, root))
+        if group.rank not in owners:
+            layer.forget_averages()

@@ -1,0 +1,132 @@
+"""How factors, gradients and directions travel between the ranks."""
+
+from __future__ import annotations
+
+import enum
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy
+
+from chainer_ub import codecs
+from chainer_ub.codecs._arrays import Array
+from chainer_ub.codecs._floats import BFloat16, Exact, Float16
+from chainer_ub.collectives._group import Group, threads_allowed
+from chainer_ub.collectives._operands import VERBATIM
+from chainer_ub.collectives._options import Options
+from chainer_ub.collectives._owned import OwnedCollectives, Segment
+from chainer_ub.collectives._pipeline import Stats
+from chainer_ub.collectives._routes import Hosts
+from chainer_ub.collectives._transport import transport_for
+
+
+class Cargo(enum.Enum):
+    FACTOR = enum.auto()
+    GRADIENT = enum.auto()
+    DIRECTION = enum.auto()
+
+
+class Parcel(NamedTuple):
+    cargo: Cargo
+    name: str
+    owner: int
+    values: Array
+    """Flat, and written to in place."""
+
+
+Parcels = dict[tuple[Any, ...], Parcel]
+
+
+class Traffic:
+    has_triangles = True
+
+    def __init__(self, group: Group, hosts: Hosts, options: Options, half_precision: bool) -> None:
+        self.group, self.hosts, self._options = group, hosts, options
+        self.half_precision = half_precision
+        self._half, self._byte = codecs.get("fp16"), codecs.get("int8")
+        self._stats = Stats()
+        self._error: Exception | None = None
+
+    def use_device(self, device: int | None) -> None:
+        """A collective."""
+        transport = transport_for(self.group, device)
+        self.collectives = OwnedCollectives(self.group, transport, self.hosts)
+
+    def codec(self, parcel: Parcel) -> codecs.Codec | None:
+        """The inverses magnify errors, so nothing is coarser than this, whatever was asked for."""
+        asked = self._options.codec or VERBATIM
+        if self.half_precision and (asked is VERBATIM or isinstance(asked, Exact)):
+            asked = self._half
+        asked = self._options.codec_for(parcel.name, parcel.values.shape, asked)
+        if asked is VERBATIM or parcel.values.dtype != "float32" or self.group.size == 1:
+            return None
+        is_coarse = parcel.cargo is Cargo.DIRECTION and not isinstance(asked, Float16 | BFloat16)
+        return self._byte if is_coarse else self._half
+
+    def _job(self, collective: Callable[..., None], parcels: Parcels, seed: int) -> Any:
+        """What runs the collective, in any thread, after the work that is queued now."""
+        transport, listed = self.collectives.transport, list(parcels.values())
+        segments = [Segment(p.owner, p.values.size, p.values.dtype, self.codec(p)) for p in listed]
+        mark = transport.mark()
+
+        def run() -> None:
+            with transport.beside(), numpy.errstate(all="ignore"):
+                transport.follow(mark)
+                collective(segments, [parcel.values for parcel in listed], seed)
+
+        return run
+
+    def _wait_for(self, job: Callable[[], None]) -> None:
+        start = time.perf_counter()
+        job()
+        self._stats.seconds += time.perf_counter() - start
+
+    def sum_to_owners(self, parcels: Parcels, seed: int) -> None:
+        self._wait_for(self._job(self.collectives.reduce_scatter, parcels, seed))
+
+    def share_from_owners(self, parcels: Parcels, seed: int) -> None:
+        self._wait_for(self._job(self.collectives.all_gather, parcels, seed))
+
+    def start_summing(self, parcels: Parcels, seed: int) -> None:
+        """As ``sum_to_owners``, beside the caller, until ``finish``."""
+        self.in_background(self._job(self.collectives.reduce_scatter, parcels, seed))
+
+    def in_background(self, job: Callable[[], None], patience: float = 0) -> None:
+        """Waits for the job for so many seconds. Where MPI allows no threads, it does the job."""
+
+        def run() -> None:
+            try:
+                job()
+            except Exception as error:
+                self._error = error
+
+        if not threads_allowed():
+            return run()
+        self.group.worker = worker = threading.Thread(target=run, daemon=True)
+        worker.start()
+        worker.join(patience)
+
+    def finish(self) -> None:
+        self._wait_for(self.group.finish_background)
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
+
+    def take_stats(self) -> Stats:
+        stats, self._stats = self._stats, Stats()
+        if hasattr(self, "collectives"):
+            stats.add(self.collectives.stats)
+            self.collectives.stats = Stats()
+        return stats
+
+
+def flat_copy(array: Array | None, weight: float, shape: Any, dtype: Any, xp: Any) -> Array:
+    """``array * weight`` in new memory. None stands for zeros."""
+    if array is None:
+        return xp.zeros(math.prod(shape), dtype)
+    out = xp.empty(shape, dtype)
+    xp.multiply(array, weight, out=out, dtype=dtype)
+    return out.reshape(-1)

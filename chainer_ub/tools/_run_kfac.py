@@ -1,0 +1,161 @@
+"""Makes the optimizers of an unchanged script take K-FAC's steps.
+
+The script keeps its own optimizer object, with its attributes, hooks and schedules. That object's
+``setup``, ``update`` and ``serialize`` drive a K-FAC whose learning rate follows it in proportion.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import chainer
+
+import chainer_ub
+from chainer_ub import compat
+from chainer_ub.optimizers import KFAC, DistributedKFAC
+
+_LOSS_SCALING = (
+    "_loss_scale",
+    "_loss_scaling_is_dynamic",
+    "_loss_scaling_multiplier",
+    "_loss_scaling_isnan_ever",
+)
+
+
+def _rate(optimizer: Any) -> float | None:
+    """Adam's ``lr`` is derived from its ``alpha``, and AdaDelta has no rate at all."""
+    values = optimizer.hyperparam.get_dict()
+    if "beta1" in values and "alpha" in values:
+        return float(values["alpha"] * values.get("eta", 1))
+    return float(values["lr"]) if "lr" in values else None
+
+
+def _copy(names: tuple[str, ...], source: Any, target: Any) -> None:
+    vars(target).update({name: vars(source)[name] for name in names if name in vars(source)})
+
+
+class _StandIn:
+    def __init__(self, scripts: Any, communicator: Any = None) -> None:
+        self.scripts = scripts
+        self.kfac = KFAC() if communicator is None else DistributedKFAC(communicator)
+        self._default_lr, self._reference = self.kfac.lr, _rate(scripts)
+        self._is_quiet = communicator is not None and communicator.rank > 0
+
+    def setup(self, link: Any) -> None:
+        scripts = self.scripts
+        self.kfac.use_fp32_update(scripts._use_fp32_update)
+        self.kfac.setup(link)
+        chainer.Optimizer.setup(scripts, link)
+        self.kfac._hookable = scripts._hookable
+
+    def take_over(self, earlier: _StandIn) -> None:
+        """For a script that wraps its optimizer after ``setup``, and perhaps after loading it."""
+        link, self._reference = earlier.kfac.target, earlier._reference
+        state, hookable = chainer.serializers.npz.serialize(earlier.kfac), self.scripts._hookable
+        rules = [(param, param.update_rule) for param in link.params()]
+        self.kfac.setup(link)
+        self.kfac._hookable = hookable
+        for param, rule in rules:
+            if rule is not None and rule.hyperparam.parent is earlier.kfac.hyperparam:
+                rule.hyperparam._parent = self.kfac.hyperparam
+            param.update_rule = rule
+        KFAC.serialize(self.kfac, chainer.serializers.NpzDeserializer(state))
+
+    def _announce(self) -> None:
+        if getattr(self.scripts.hyperparam, "weight_decay_rate", 0):
+            message = "--kfac does not apply Adam's weight_decay_rate: add a WeightDecay hook"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        names = type(self.kfac).__name__, type(self.scripts).__name__
+        print("chainer_ub: {} takes the place of {}".format(*names), file=sys.stderr)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        kfac, rate = self.kfac, _rate(self.scripts)
+        if not self._is_quiet:
+            self._is_quiet = True
+            self._announce()
+        self._reference = self._reference or rate  # A warm-up may start from zero.
+        if rate is not None:
+            kfac.lr = self._default_lr * rate / (self._reference or 1)
+        with self._sharing_state():
+            kfac.update(*args, **kwargs)
+
+    def serialize(self, serializer: Any) -> None:
+        with self._sharing_state():
+            self.kfac.serialize(serializer)
+
+    @contextlib.contextmanager
+    def _sharing_state(self) -> Iterator[None]:
+        names = "t", "epoch", *_LOSS_SCALING
+        _copy(names, self.scripts, self.kfac)
+        try:
+            yield
+        finally:
+            _copy(names, self.kfac, self.scripts)
+
+
+def _redirected(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def method(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if name == "setup" and not isinstance(optimizer, KFAC):
+            if "_stand_in" not in vars(optimizer):
+                optimizer._stand_in = _StandIn(optimizer)
+            optimizer._stand_in.setup(*args, **kwargs)
+            return optimizer
+        if "_stand_in" in vars(optimizer):
+            return getattr(optimizer._stand_in, name)(*args, **kwargs)
+        return original(optimizer, *args, **kwargs)
+
+    return method
+
+
+def _multi_node(actual_optimizer: Any, communicator: Any, *_: Any, **__: Any) -> Any:
+    """Double buffering and the wrapper's other options have no meaning for K-FAC."""
+    if isinstance(actual_optimizer, KFAC) or not isinstance(
+        actual_optimizer, chainer.GradientMethod
+    ):
+        kind = type(actual_optimizer).__name__
+        raise TypeError(f"--kfac cannot take the place of a {kind} in a multi-node optimizer")
+    earlier = vars(actual_optimizer).get("_stand_in")
+    actual_optimizer._stand_in = _StandIn(actual_optimizer, communicator)
+    actual_optimizer.actual_optimizer = actual_optimizer
+    actual_optimizer.communicator = communicator
+    if earlier is not None and earlier.kfac.target is not None:
+        actual_optimizer._stand_in.take_over(earlier)
+    return actual_optimizer
+
+
+@contextlib.contextmanager
+def kfac_in_place() -> Iterator[None]:
+    """Inside, every ``GradientMethod`` that is set up is K-FAC, with K-FAC's own defaults.
+
+    Enter it after any other replacement of ``create_multi_node_optimizer``, so that it wins.
+    """
+    undo, is_open = contextlib.ExitStack(), True
+
+    def replace(owner: Any, name: str, value: Any) -> None:
+        if name in vars(owner):
+            undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            undo.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+    def replace_wrapper(chainermn: ModuleType) -> None:
+        for module in (chainermn, chainermn.optimizers) if is_open else ():
+            replace(module, "create_multi_node_optimizer", _multi_node)
+
+    with undo:
+        for name in ("setup", "update", "serialize"):
+            original = getattr(chainer.GradientMethod, name)
+            replace(chainer.GradientMethod, name, _redirected(name, original))
+        replace(chainer_ub, "create_multi_node_optimizer", _multi_node)
+        compat.when_imported("chainermn", replace_wrapper)
+        try:
+            yield
+        finally:
+            is_open = False
