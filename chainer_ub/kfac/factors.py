@@ -15,7 +15,7 @@ from chainer_ub.codecs._arrays import Array, module_of
 from chainer_ub.convolution.problem import ceil_div
 from chainer_ub.kfac.arrays import dot
 
-_LEAST_LAPACK_SIZE = 32  # Below this, one batched call beats a call for each group.
+_LEAST_UNBATCHED_SIZE = 32  # Below this, one batched call beats a call for each group.
 
 
 class Shape(NamedTuple):
@@ -53,9 +53,12 @@ class Shape(NamedTuple):
         return f"{blocks} x {width}" if blocks > 1 else str(width)
 
 
+def suits_batching(matrices: Array) -> bool:
+    return bool(len(matrices) > 1 and matrices.shape[-1] < _LEAST_UNBATCHED_SIZE)
+
+
 def suits_lapack(matrices: Array) -> bool:
-    is_large = matrices.shape[-1] >= _LEAST_LAPACK_SIZE or len(matrices) == 1
-    return isinstance(matrices, numpy.ndarray) and is_large
+    return isinstance(matrices, numpy.ndarray) and not suits_batching(matrices)
 
 
 def mirror_lower(matrix: Array, step: int = 64) -> None:
@@ -70,11 +73,6 @@ def mirror_lower(matrix: Array, step: int = 64) -> None:
 @functools.lru_cache(maxsize=64)
 def _lower_mask(size: int) -> Array:
     return numpy.tri(size, dtype=bool)
-
-
-def _triangle(xp: Any, size: int) -> tuple[Array, Array]:
-    rows, columns = numpy.tril_indices(size)
-    return xp.asarray(rows), xp.asarray(columns)
 
 
 class Factor:
@@ -168,7 +166,7 @@ class Factor:
                 trttp = get_lapack_funcs("trttp", (chunk,))
                 parts += [trttp(matrix.T)[0] for matrix in chunk]
             else:
-                rows, columns = _triangle(xp, chunk.shape[-1])
+                rows, columns = xp.tril_indices(chunk.shape[-1])
                 parts.append(chunk[:, rows, columns].ravel())
         return xp.concatenate(parts)
 
@@ -188,6 +186,6 @@ class Factor:
                     matrix[...] = tpttr(size, triangle)[0].T
                     mirror_lower(matrix)
             else:
-                rows, columns = _triangle(xp, size)
+                rows, columns = xp.tril_indices(size)
                 chunk[:, rows, columns] = chunk[:, columns, rows] = part
         return cls(shape, chunks)

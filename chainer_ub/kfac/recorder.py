@@ -49,6 +49,10 @@ class Recorder:
         self._is_sampling = False
         interception.subscribe(self)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        interception.subscribe(self)
+
     def clear(self) -> None:
         self.samples = 0
         self.loss_scale = 1.0

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
 from scipy.linalg import get_lapack_funcs
 
 from chainer_ub.codecs._arrays import Array, module_of
-from chainer_ub.kfac.factors import Factor, mirror_lower, suits_lapack
+from chainer_ub.kfac.factors import Factor, mirror_lower, suits_batching, suits_lapack
 
 _RETRIES = 8
 _MOST_IMBALANCE = 1e6
@@ -35,11 +35,18 @@ def _shifted(matrices: Array, shifts: Array) -> Array:
     return shifted
 
 
+def _for_each(function: Callable[[Array], Sequence[Array]], matrices: Array) -> list[Array]:
+    """cuSOLVER's batched calls are meant for small matrices."""
+    if suits_batching(matrices):
+        return list(function(matrices))
+    return list(map(module_of(matrices).stack, zip(*map(function, matrices), strict=True)))
+
+
 def _cholesky_inverse(matrices: Array) -> list[Array]:
     """May overwrite its argument."""
     xp = module_of(matrices)
     if not suits_lapack(matrices):
-        root = xp.linalg.inv(xp.linalg.cholesky(matrices))
+        [root] = _for_each(lambda each: [xp.linalg.inv(xp.linalg.cholesky(each))], matrices)
         return [xp.matmul(root.swapaxes(1, 2), root)]
     potrf, potri = get_lapack_funcs(("potrf", "potri"), (matrices,))
     for matrix in matrices:
@@ -54,7 +61,7 @@ def _cholesky_inverse(matrices: Array) -> list[Array]:
 def _eigenpairs(matrices: Array) -> list[Array]:
     xp = module_of(matrices)
     if not suits_lapack(matrices):
-        return list(xp.linalg.eigh(matrices))
+        return _for_each(xp.linalg.eigh, matrices)
     syevd = get_lapack_funcs("syevd", (matrices,))  # NumPy's would compute in float64.
     values, vectors, statuses = zip(*(syevd(each.T, lower=True) for each in matrices), strict=True)
     if any(statuses):

@@ -11,7 +11,7 @@ from typing import Any
 import chainer
 
 from chainer_ub.kfac import options, snapshot, summary
-from chainer_ub.kfac.catalog import Catalog
+from chainer_ub.kfac.catalog import Catalog, is_enabled
 from chainer_ub.kfac.preconditioner import NonFiniteStep, Preconditioner
 from chainer_ub.kfac.sampling import SampledLoss
 from chainer_ub.kfac.schedule import DAMPING_CHECK_INTERVAL
@@ -203,6 +203,9 @@ class KFAC(chainer.GradientMethod):
         catalog = self._preconditioner.catalog
         for layer in catalog.layers if self._options.rescale_weights else ():
             layer.params[0].update_rule.target_norm = getattr(layer.block, "rescaled_norm", None)
+        for param in catalog.params.values():
+            if not is_enabled(param):  # Its raw gradient would count in a hook's norm, by rank.
+                param.cleargrad()
         self.reallocate_cleared_grads()
         self.call_hooks("pre")
         self.t += 1

@@ -44,7 +44,7 @@ class _StandIn:
     def __init__(self, scripts: Any, communicator: Any = None) -> None:
         self.scripts = scripts
         self.kfac = KFAC() if communicator is None else DistributedKFAC(communicator)
-        self._default_lr, self._reference = self.kfac.lr, _rate(scripts)
+        self._default_lr, self._reference = self.kfac.lr, _rate(scripts) or 0.0
         self._is_quiet = communicator is not None and communicator.rank > 0
 
     def setup(self, link: Any) -> None:
@@ -79,8 +79,10 @@ class _StandIn:
         if not self._is_quiet:
             self._is_quiet = True
             self._announce()
-        self._reference = self._reference or rate  # A warm-up may start from zero.
         if rate is not None:
+            # The script may set its rate after `setup`, or warm up from a low one, or from zero.
+            if self.scripts.t == 0 or not self._reference:
+                self._reference = max(self._reference, rate)
             kfac.lr = self._default_lr * rate / (self._reference or 1)
         with self._sharing_state():
             kfac.update(*args, **kwargs)
@@ -88,6 +90,8 @@ class _StandIn:
     def serialize(self, serializer: Any) -> None:
         with self._sharing_state():
             self.kfac.serialize(serializer)
+        with contextlib.suppress(KeyError):  # A snapshot of a run that named K-FAC itself.
+            self._reference = serializer("kfac_reference_rate", self._reference)
 
     @contextlib.contextmanager
     def _sharing_state(self) -> Iterator[None]:

@@ -218,6 +218,8 @@ def case_a_non_finite_step_is_skipped_by_all(comm):
 def case_freezing_moves_layers_between_owners(comm):
     ours, alone = DistributedKFAC(comm).setup(mlp()), KFAC().setup(mlp())
     owners = set()
+    for optimizer in (ours, alone):
+        optimizer.add_hook(optimizer_hooks.GradientClipping(0.1))
     for first, change in enumerate(["enable_update", "disable_update", "enable_update"]):
         for optimizer in (ours, alone):
             getattr(optimizer.target.predictor[0], change)()

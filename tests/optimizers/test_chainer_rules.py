@@ -237,3 +237,11 @@ def test_a_replaced_optimizer_measures_nothing_and_can_be_collected():
     del old
     gc.collect()
     assert recorder() is None
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each))])
+def test_a_copy_of_the_optimizer_goes_on_measuring(clone):
+    model = L.Classifier(build(lambda: L.Linear(6, 3)))
+    train(optimizer := KFAC().setup(model), 2)
+    model.y = model.loss = model.accuracy = None
+    assert_close(train(clone(optimizer), 5, first=2), train(optimizer, 5, first=2))

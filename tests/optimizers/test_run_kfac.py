@@ -45,9 +45,11 @@ def test_snapshots_resume_and_the_patch_is_undone():
     stock = train(optimizers.Adam().setup(mlp()), 2)
     with kfac_in_place():
         first = optimizers.Adam().setup(mlp())
-        train(first, 2)
+        first.alpha = 0.5  # Before the first step, so it is the script's full rate.
+        assert_close(train(first, 2), train(KFAC().setup(mlp()), 2))
         first.new_epoch()
         second = load(optimizers.Adam().setup(mlp(seed=1)), saved(first))
+        first.alpha = second.alpha = 0.05
         assert (second.t, second.epoch) == (2, 1)
         numpy.testing.assert_array_equal(train(second, 2), train(first, 2))
     assert "serialize" not in vars(chainer.GradientMethod)
