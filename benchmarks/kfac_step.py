@@ -42,8 +42,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("network", choices=CASES)
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--device", default="@numpy", help="such as @cupy:0")
+    parser.add_argument("--noise", action="store_true", help="random images, which need no files")
     args = parser.parse_args()
-    (factory, batch, steps), (images, labels) = CASES[args.network], fashion.load("train")
+    (factory, batch, steps), device = CASES[args.network], chainer.get_device(args.device)
+    if args.noise:
+        images, labels = numpy.random.rand(2000, 1, 28, 28).astype("f"), numpy.arange(2000) % 10
+    else:
+        images, labels = fashion.load("train")
+
+    def update(optimizer: chainer.Optimizer, *data: object) -> None:
+        optimizer.update(optimizer.target, *data)
+        optimizer.target.loss.item()  # Waits for a GPU.
+
     optimizers = {"SGD": chainer.optimizers.MomentumSGD(), "K-FAC": ub.optimizers.KFAC()}
     times: dict[str, list[float]] = {name: [] for name in optimizers}
     print_machine()
@@ -51,13 +62,13 @@ def main() -> None:
         for optimizer in optimizers.values():
             numpy.random.seed(0)
             optimizer.setup(model := L.Classifier(factory()))
-        model(images[:batch], labels[:batch]).backward()  # Tunes the convolutions.
+            model.to_device(device)
+        model(*device.send((images[:batch], labels[:batch]))).backward()  # Tunes the convolutions.
         for _ in range(args.steps or steps):
             rows = numpy.random.randint(len(images), size=batch)
-            data = images[rows], labels[rows]
+            data = device.send((images[rows], labels[rows]))
             for name, optimizer in optimizers.items():
-                update = functools.partial(optimizer.update, optimizer.target, *data)
-                times[name].append(1000 * seconds(update))
+                times[name].append(1000 * seconds(functools.partial(update, optimizer, *data)))
     for name, each in times.items():
         print(
             f"{name:6} mean {numpy.mean(each):.1f} ms, median {numpy.median(each):.1f}, "

@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("--batch", "-b", type=int, default=256, help="of each rank")
     parser.add_argument("--codec", default="exact")
     parser.add_argument("--out", "-o", default="result", help="folder for the log and snapshots")
-    parser.add_argument("--resume", "-r", help="a snapshot, from any number of ranks")
+    parser.add_argument("--resume", "-r", help="a snapshot from a run on as many ranks")
     args = parser.parse_args()
     if min(args.epochs, args.batch) < 1:
         parser.error("--epochs and --batch must be at least 1")
@@ -51,8 +51,7 @@ def main() -> None:
         trainer.extend(extensions.PrintReport(columns))
         trainer.extend(extensions.snapshot(filename="snapshot_{.updater.epoch}"))
     if args.resume:
-        # The order of a rank's data does not fit another number of ranks.
-        chainer.serializers.load_npz(args.resume, trainer, ignore_names=lambda n: "/order" in n)
+        chainer.serializers.load_npz(args.resume, trainer)
     trainer.run()
     if comm.rank == 0:
         print(optimizer.summary())

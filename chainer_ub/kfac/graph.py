@@ -49,7 +49,8 @@ class Graph:
                     self.leading_axis = node.shape[0]
                 source = _source(node)
                 if source.creator_node is None and not isinstance(function, _REARRANGING):
-                    self._uses.setdefault(source, []).append((function, source is node))
+                    is_direct = source is node and node is not function.inputs[0]
+                    self._uses.setdefault(source, []).append((function, is_direct))
             if isinstance(function, Reshape):
                 self._note_batch_axes(function)
 

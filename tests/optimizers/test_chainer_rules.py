@@ -245,3 +245,11 @@ def test_a_copy_of_the_optimizer_goes_on_measuring(clone):
     train(optimizer := KFAC().setup(model), 2)
     model.y = model.loss = model.accuracy = None
     assert_close(train(clone(optimizer), 5, first=2), train(optimizer, 5, first=2))
+
+
+def test_a_weight_that_is_another_layers_input():
+    model = build(lambda: chainer.ChainList(L.Linear(6, 4), L.Linear(6, 3)))
+    optimizer, before = KFAC().setup(model), model[0].W.array.copy()
+    optimizer.update(lambda: F.mean(model[1](model[0].W) ** 2))
+    assert (model[0].W.array != before).all()
+    assert [row(optimizer, f"/{i}/W")[0][:9] for i in (0, 1)] == ["momentum ", "Kronecker"]

@@ -18,7 +18,12 @@ SCRIPT = Path(__file__).with_name("on_ranks.py")
 def verdicts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("verdicts")
     path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-    run_python(SCRIPT, folder, ranks=5, env={**os.environ, "PYTHONPATH": path.rstrip(os.pathsep)})
+    fixed = {
+        "PYTHONPATH": path.rstrip(os.pathsep),
+        "OMP_NUM_THREADS": "1",
+        "MPIEXEC_TIMEOUT": "190",
+    }
+    run_python(SCRIPT, folder, ranks=5, env={**os.environ, **fixed})
     return [each for file in folder.iterdir() for each in json.loads(file.read_text())]
 
 

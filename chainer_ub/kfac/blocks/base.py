@@ -21,7 +21,7 @@ class Call(NamedTuple):
     samples: int
     """The length of the batch axis."""
     is_direct: bool
-    """False if the parameter was reshaped or transposed on its way to the node."""
+    """False if the parameter was reshaped or transposed on its way, or stands in for the data."""
 
 
 class Block:
