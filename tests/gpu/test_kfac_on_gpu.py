@@ -1,6 +1,5 @@
 """K-FAC on CuPy against K-FAC on NumPy, which tests/kfac checks against the dense Fisher."""
 
-import os
 import sys
 
 import chainer
@@ -8,8 +7,8 @@ import chainer.functions as F
 import chainer.links as L
 import numpy
 import pytest
-from kfac.models import batch, build, load, saved, step_taken, train, weights
-from support import ROOT, assert_close, random, run_python
+from kfac.models import batch, build, load, run_on_ranks, saved, step_taken, train, weights
+from support import assert_close, random
 
 import chainer_ub as ub
 from chainer_ub.optimizers import KFAC, DistributedKFAC
@@ -85,8 +84,7 @@ def test_failures_are_survived(gpu):
 
 
 def test_two_ranks(gpu):
-    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", str(ROOT))])
-    run_python(__file__, "gpu", ranks=2, env={**os.environ, "PYTHONPATH": path})
+    run_on_ranks(2, __file__, "gpu")
 
 
 def on_two_ranks(where):

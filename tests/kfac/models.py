@@ -1,12 +1,14 @@
 """Small models and batches, and ways to look at what an optimizer did."""
 
 import io
+import os
 
 import chainer
 import chainer.functions as F
 import chainer.links as L
 import numpy
-from support import random
+from ranks import mpiexec
+from support import ROOT, random
 
 PLAIN = {"lr": 1.0, "momentum": 0.0, "max_norm": None}
 """With these options, a step is exactly minus the direction."""
@@ -84,3 +86,10 @@ def load(optimizer, files):
     for data, each in zip(files, (optimizer.target, optimizer), strict=True):
         chainer.serializers.load_npz(io.BytesIO(data), each)
     return optimizer
+
+
+def run_on_ranks(count, *arguments):
+    """A script that may import the tests' modules."""
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    run = mpiexec(count, *arguments, PYTHONPATH=path)
+    assert run.returncode == 0, run.stdout + run.stderr

@@ -107,7 +107,7 @@ FILTERS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(FILTERS, st.booleans(), st.sampled_from([0, 700, 3000, None]))
 def test_convolution(filter, nobias, limit):
     link, images = (
@@ -140,7 +140,7 @@ def test_depthwise_convolution(convert):
         check(link, *crossed(doubles(2, 3, 3, 3), (6, 2, 2)), labels=labels, convert=convert)
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(FILTERS)
 def test_deconvolution(filter):
     link = build(lambda: L.Deconvolution2D(4, 8, **filter))

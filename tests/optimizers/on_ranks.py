@@ -3,7 +3,6 @@
 A case runs on two and three of them side by side, or with ``@also_on_five`` on all as well.
 """
 
-import io
 import json
 import sys
 import traceback
@@ -356,7 +355,7 @@ def case_the_collectives_against_plain_mpi(comm):
 
 def main(path):
     warnings.simplefilter("ignore", FutureWarning)
-    sys.stderr, world = io.StringIO(), MPI.COMM_WORLD
+    world = MPI.COMM_WORLD
     cases = {name[5:]: case for name, case in globals().items() if name.startswith("case_")}
     verdicts = []
     for part in (world.Split(world.rank < 2), world):

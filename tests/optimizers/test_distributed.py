@@ -1,12 +1,11 @@
 import json
-import os
 import re
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, run_python
+from kfac.models import run_on_ranks
 
 from chainer_ub.collectives._owned import tree
 from chainer_ub.kfac.assignment import Work, assign
@@ -17,13 +16,7 @@ SCRIPT = Path(__file__).with_name("on_ranks.py")
 @pytest.fixture(scope="module")
 def verdicts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("verdicts")
-    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
-    fixed = {
-        "PYTHONPATH": path.rstrip(os.pathsep),
-        "OMP_NUM_THREADS": "1",
-        "MPIEXEC_TIMEOUT": "190",
-    }
-    run_python(SCRIPT, folder, ranks=5, env={**os.environ, **fixed})
+    run_on_ranks(5, SCRIPT, folder)
     return [each for file in folder.iterdir() for each in json.loads(file.read_text())]
 
 
