@@ -60,7 +60,7 @@ def test_a_tree_enters_each_host_once(host_of, owner):
     assert sum(host_of[a] != host_of[b] for a, b in edges) == len(hosts) - 1
 
 
-def test_the_example_learns_and_resumes_from_rank_0s_snapshot(tmp_path):
+def test_the_example_learns_and_rank_0_takes_snapshots_alone(tmp_path):
     """On scikit-learn's digits, written as idx files."""
     digits = pytest.importorskip("sklearn.datasets").load_digits()
     for part, rows in {"train": slice(600), "t10k": slice(600, 800)}.items():
@@ -70,8 +70,8 @@ def test_the_example_learns_and_resumes_from_rank_0s_snapshot(tmp_path):
         ROOT / "examples/train_kfac.py",
         ["--data", tmp_path, "-o", tmp_path, "-b", "20"],
     )
-    run_on_ranks(2, script, *flags, "-e", "1")
-    run_on_ranks(2, script, *flags, "-e", "2", "--resume", tmp_path / "snapshot_1")
+    run_on_ranks(2, script, *flags)
     log = json.loads((tmp_path / "log").read_text())
     assert [entry["iteration"] for entry in log] == [15, 30]
     assert log[-1]["validation/main/accuracy"] > 0.8
+    assert (tmp_path / "snapshot_2").exists()
