@@ -62,6 +62,7 @@ def test_public_names_are_documented(module):
         "links._convolution",
         "links._convert",
         "links._patch",
+        "optimizers._kfac",
         "tools._tune",
     ],
 )

@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="of the communicator, such as exchange=ring; may be repeated",
     )
+    add("--kfac", action="store_true", help="K-FAC takes the place of the script's optimizers")
     add("--no-layers", action="store_true", help="keep Chainer's own convolutions")
     add("script")
     add("arguments", nargs=argparse.REMAINDER, default=[], help="the script's own").required = False
@@ -36,4 +37,6 @@ def run(args: argparse.Namespace) -> int:
     from chainer_ub.tools._run import run_script
 
     options = dict(args.option)
-    return run_script(args.script, args.arguments, args.communicator, options, not args.no_layers)
+    return run_script(
+        args.script, args.arguments, args.communicator, options, not args.no_layers, args.kfac
+    )

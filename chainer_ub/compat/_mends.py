@@ -46,6 +46,10 @@ MENDS = {
         }
     ),
     "chainer.iterators.multiprocess_iterator": Mend({".setDaemon(True)": ".daemon = True"}),
+    # Backward crashes if only the filter needs a gradient.
+    "chainer.functions.connection.deconvolution_2d": Mend(
+        {"self._set_cover_all(x, W)": "self._set_cover_all(x.shape, W.shape)"}
+    ),
     # What NumPy 2 and SciPy now refuse, or return in another form.
     "chainermn.communicators._memory_utility": Mend(
         {

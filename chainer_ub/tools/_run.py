@@ -13,6 +13,7 @@ from typing import Any
 
 from chainer_ub import compat
 from chainer_ub.links._patch import patch
+from chainer_ub.tools._run_kfac import kfac_in_place
 
 
 def _replace_in_chainermn(name: str, options: Mapping[str, Any], chainermn: ModuleType) -> None:
@@ -70,6 +71,7 @@ def run_script(
     communicator: str | None,
     options: Mapping[str, Any],
     layers: bool,
+    kfac: bool,
 ) -> int:
     """Returns its exit status. If that is not zero, the other ranks are ended."""
     if not os.path.isfile(script):
@@ -83,6 +85,8 @@ def run_script(
     with ExitStack() as parts:
         if layers:
             parts.enter_context(patch())
+        if kfac:
+            parts.enter_context(kfac_in_place())
         status = _execute(script)
     if status and "mpi4py.MPI" in sys.modules:
         from chainer_ub.collectives._group import abort_job

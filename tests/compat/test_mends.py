@@ -261,3 +261,10 @@ def test_caffe_export_and_import(tmp_path):
     (y,) = CaffeFunction(str(path))({"data": x}, [net.layer[-1].top[0]])
     np.testing.assert_allclose(y.array, model(x).array, rtol=1e-6)
     assert pickle.loads(pickle.dumps(net)) == net
+
+
+def test_a_deconvolution_of_data_has_a_filter_gradient():
+    w = chainer.Variable(np.ones((1, 1, 2, 2), "f"))
+    y = chainer.functions.deconvolution_2d(np.ones((1, 1, 3, 3), "f"), w)
+    chainer.functions.sum(y).backward()
+    assert (w.grad == 9).all()

@@ -19,9 +19,9 @@ optimizer = create_multi_node_optimizer(chainer.optimizers.Adam(), comm).setup(m
 for _ in range(2):
     optimizer.update(model, numpy.random.rand(4, 1, 8, 8).astype("f"), numpy.zeros(4, "i"))
 copies = comm.mpi_comm.allgather(model.predictor[1].W.array.tobytes())
-assert optimizer.t == 2 and len(set(copies)) == 1
+assert len(set(copies)) == 1
 if comm.rank == 0:
-    print(__name__, sys.argv[1:], round(comm.stats.raw_bytes / comm.stats.sent_bytes))
+    print(__name__, sys.argv[1:], optimizer.t, round(comm.stats.raw_bytes / comm.stats.sent_bytes))
 if comm.rank == 1 and "--fail" in sys.argv:
     sys.exit("rank 1 gives up")
 comm.mpi_comm.Barrier()
@@ -39,8 +39,15 @@ def test_an_unchanged_script_gets_our_parts(script):
     ours = "-m", "chainer_ub", "run", "--communicator", "Adaptive", "--option", "min-size=0"
     run = mpiexec(2, *ours, script, "-e", "1", "--no-layers")
     assert run.returncode == 0, run.stderr
-    assert run.stdout.startswith("__main__ ['-e', '1', '--no-layers'] ")
+    assert run.stdout.startswith("__main__ ['-e', '1', '--no-layers'] 2 ")
     assert int(run.stdout.split()[-1]) > 5 and "chainer_ub: tuning" in run.stderr
+
+
+def test_an_unchanged_script_gets_kfac(script):
+    run = mpiexec(2, "-m", "chainer_ub", "run", "--kfac", "--no-layers", script)
+    assert run.returncode == 0, run.stderr
+    assert run.stderr.count("DistributedKFAC takes the place of Adam") == 1
+    assert run.stdout.startswith("__main__ [] 1 ")  # Its first update broadcasts.
 
 
 def test_a_script_that_exits_on_one_rank_ends_the_job(script):
