@@ -9,6 +9,8 @@ typedef struct { i64 weight, taps; } NAME(Place);
 
 INLINE NAME(Place) NAME(place)(const Tiles *t, const Side *s, i64 lane) {
     const i64 phases = s->phases.y * s->phases.x, taps = t->points - t->tile + 1;
+    if (s->split.y * s->split.x > 1)
+        return (NAME(Place)){lane % s->channels * s->weight_step, lane / s->channels * taps * taps};
     if (phases == 1) return (NAME(Place)){lane * s->weight_step, 0};
     return (NAME(Place)){lane / phases * s->weight_step, lane % phases * taps * taps};
 }
@@ -24,8 +26,13 @@ INLINE void NAME(move_taps)(const int back, const NAME(FilterJob) *j, real *weig
         const NAME(Place) own = NAME(place)(t, &t->source, row + r);
         for (i64 tap = 0; tap < side * side; tap++) {
             real *cell = (real *)(cells + tap * step + r);
-            if (is_plain && table[own.taps + tap] >= 0) {
-                real *weight = weights + own.weight + lanes[0].weight + table[own.taps + tap];
+            if (is_plain) {
+                const i64 index = table[own.taps + lanes[0].taps + tap];
+                if (index < 0) {
+                    if (!back) AT(cell) = ZERO;
+                    continue;
+                }
+                real *weight = weights + own.weight + lanes[0].weight + index;
                 UNROLL for (int l = 0; l < LANES; l++, weight += lane_step)
                     if (back) *weight = j->accumulate ? *weight + cell[l] : cell[l];
                     else cell[l] = *weight;
@@ -43,13 +50,15 @@ INLINE void NAME(move_taps)(const int back, const NAME(FilterJob) *j, real *weig
     }
 }
 
+INLINE i64 NAME(panel_count)(const Tiles *t) { return CEIL_DIV(NAME(side_lanes)(&t->target), LANES); }
+
 /* One panel: a vector of the target's lanes, against all of the source's. */
 INLINE void NAME(filter_panel)(const int back, const NAME(FilterJob) *j, i64 index) {
     const Tiles *t = j->t;
     const Side *s = &t->source, *g = &t->target;
-    const i64 vectors = NAME(side_vectors)(g), group = index / vectors, vector = index % vectors;
-    const i64 rows = s->channels * s->phases.y * s->phases.x;
-    const i64 lane_count = MIN(LANES, g->channels * g->phases.y * g->phases.x - vector * LANES);
+    const i64 vectors = NAME(panel_count)(t), group = index / vectors, vector = index % vectors;
+    const i64 rows = NAME(side_lanes)(s);
+    const i64 lane_count = MIN(LANES, NAME(side_lanes)(g) - vector * LANES);
     const i64 n = t->points, side = n - t->tile + 1, step = t->filter.point_step;
     const i64 cell_step = FILTER_ROWS + 1, cell = cell_step * LANES;
     real *weights = j->weights + group * t->filter.group_weights;
@@ -110,12 +119,12 @@ static void NAME(unpack_task)(const void *job, i64 index, int thread) {
 
 EXPORT void NAME(pack_filter)(int threads, const Tiles *t, real *weights, real *points) {
     NAME(FilterJob) job = {t, weights, points, 0};
-    ub_parallel(threads, t->groups * NAME(side_vectors)(&t->target), NAME(pack_task), &job);
+    ub_parallel(threads, t->groups * NAME(panel_count)(t), NAME(pack_task), &job);
 }
 
 /* Adds up the shares. */
 EXPORT void NAME(unpack_gradient)(int threads, const Tiles *t, real *weights, real *points,
                                   const void *accumulate) {
     NAME(FilterJob) job = {t, weights, points, accumulate != NULL};
-    ub_parallel(threads, t->groups * NAME(side_vectors)(&t->target), NAME(unpack_task), &job);
+    ub_parallel(threads, t->groups * NAME(panel_count)(t), NAME(unpack_task), &job);
 }

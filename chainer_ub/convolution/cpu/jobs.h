@@ -16,6 +16,7 @@
 #define UNROLL _Pragma("GCC unroll 16")
 
 typedef struct { i64 y, x; } Pair;
+typedef struct { i64 first, count; } Range;
 
 /* The positions origin + (row, column) * stride of a plane. Those outside it read as zero. */
 typedef struct { Pair plane, origin, stride, count; } Lattice;
@@ -38,25 +39,29 @@ typedef struct {
 
 /* NCHW images as lanes on a grid. A lane is one phase of one of a group's channels, and holds the
  * values at origin + phase + (row, column) * stride, or zero outside the plane. In the scratch
- * memory, from `start` on, each point is a matrix of tiles by lanes. */
+ * memory, from `start` on, each point is a matrix of tiles by lanes.
+ *
+ * Channels that fill whole vectors may leave the stride to `split` instead. Each phase is then a
+ * part of the lanes that has all the channels, and is picked from rows that moved whole. */
 typedef struct {
     i64 channels, image_step, weight_step, start, vector_step, point_step;
-    Pair plane, origin, stride, phases;
+    Pair plane, origin, stride, phases, split;
 } Side;
 
 /* Packed, each point is a matrix of the source's lanes by the target's. `taps` has each phase's
- * indices into one kernel, or -1 for zero. */
+ * indices into one kernel, or -1 for zero. For each point, `idle` has a bit for each part of
+ * the split that is zero there. */
 typedef struct {
     i64 group_weights, vector_step, point_step, group_step;
-    const i64 *taps;
+    const i64 *taps, *idle;
 } Filter;
 
 /* A tile is `tile` outputs and `points` points a side, and an image is a `grid` of them. A group's
  * tiles are cut into blocks, and the blocks into `shares`. Each thread takes whole shares, unless
  * `team` threads work on one block together, cutting each product into `parts`. */
 typedef struct {
-    i64 images, groups, points, tile, strip, block, shares, team, parts, thread_step;
-    Pair grid;
+    i64 images, groups, points, tile, block, shares, team, parts, thread_step;
+    Pair grid, strip;
     Side source, target;
     Filter filter;
 } Tiles;

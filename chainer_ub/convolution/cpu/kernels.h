@@ -30,6 +30,7 @@
 #include "lanes.h"
 #include "panels.h"
 #include "points.h"
+#include "strips.h"
 #include "tiles.h"
 
 #include "filters.h"

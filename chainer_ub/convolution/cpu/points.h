@@ -1,10 +1,11 @@
 /* The one-dimensional transforms of Winograd's algorithms, on vectors of channels.
  *
  * With n points, they are 0, n/2 - 1 pairs of opposite values, and infinity. The values are exact
- * in binary. For six points, 5/8 and 3/2 round far less than the textbook's 1 and 2. */
+ * in binary. For six points, 5/8 and 3/2 round far less than the textbook's 1 and 2. Five points
+ * are those six without -3/2. */
 #define MOST_POINTS 8
 #define PAIRS(n) (n / 2 - 1)
-#define VALUE(n, j) ((real)(n == 6 ? (j ? 1.5 : 0.625) : j == 0 ? 0.5 : j))
+#define VALUE(n, j) ((real)(n <= 6 ? (j ? 1.5 : 0.625) : j == 0 ? 0.5 : j))
 #define SQUARE(n, j) (VALUE(n, j) * VALUE(n, j))
 
 INLINE real NAME(power)(real value, const int exponent) {
@@ -13,13 +14,16 @@ INLINE real NAME(power)(real value, const int exponent) {
     return result;
 }
 
+INLINE double NAME(point_value)(int n, int point) {
+    const int pair = (point - 1) / 2;
+    return !point ? 0 : point % 2 ? VALUE(n, pair) : -VALUE(n, pair);
+}
+
 /* The inverse of a point's Lagrange denominator. It goes with the filter. */
 INLINE real NAME(point_scale)(int n, int point) {
-    if (point == n - 1) return 1;
-    int own = point ? (point - 1) / 2 : -1;
-    double square = point ? SQUARE(n, own) : 0, product = point ? 2 * square : 1;
-    for (int j = 0; j < PAIRS(n); j++)
-        if (j != own) product *= square - SQUARE(n, j);
+    double product = 1;
+    for (int other = 0; point < n - 1 && other < n - 1; other++)
+        if (other != point) product *= NAME(point_value)(n, point) - NAME(point_value)(n, other);
     return 1 / product;
 }
 
@@ -69,6 +73,25 @@ INLINE void NAME(collect)(const int n, const int ins, const int outs, const vec 
     y[0] += t[0], y[outs - 1] += t[n - 1];
 }
 
+/* The lone point is a root of the other points' polynomials, and its own has no such factor. */
+INLINE void NAME(spread_five)(const int n, const int ins, const int outs, const vec *d, vec *t) {
+    vec factored[4];
+    UNROLL for (int i = 0; i < 4; i++) factored[i] = d[i + 1] - VALUE(n, 1) * d[i];
+    NAME(spread)(4, 4, 4, factored, t);
+    t[4] = t[3], t[3] = NAME(vanish)(4, -1, d + 1);
+}
+
+INLINE void NAME(evaluate_five)(const int n, const int ins, const int outs, const vec *y, vec *t) {
+    vec six[6];
+    NAME(evaluate)(6, ins, 6, y, six);
+    UNROLL for (int i = 0; i < 5; i++) t[i] = six[i + i / 4];
+}
+
+INLINE void NAME(collect_five)(const int n, const int ins, const int outs, const vec *t, vec *y) {
+    NAME(collect)(4, 4, outs, (const vec[]){t[0], t[1], t[2], t[4]}, y);
+    UNROLL for (int i = 0; i < outs; i++) y[i] += NAME(power)(VALUE(n, 1), i) * t[3];
+}
+
 /* A transform's values are `step` apart, and the next transform's start `advance` further on. */
 typedef struct { real *start; i64 step, advance; } NAME(Run);
 #define RUN(start, step, advance) ((NAME(Run)){(real *)(start), step, advance})
@@ -95,9 +118,16 @@ typedef void NAME(Transform)(const NAME(Run) *from, const NAME(Run) *to, i64 cou
 TRANSFORM(spread, 6, 6, 6)
 TRANSFORM(spread, 8, 8, 8)
 EACH_SIZE(DEFINE_PAIR)
+TRANSFORM(spread_five, 5, 5, 5)
+TRANSFORM(evaluate_five, 5, 2, 5)
+TRANSFORM(evaluate_five, 5, 4, 5)
+TRANSFORM(collect_five, 5, 5, 2)
+TRANSFORM(collect_five, 5, 5, 4)
 
 /* By the number of points, and of values on the other side. */
 static NAME(Transform) *const NAME(to_points)[MOST_POINTS + 1][MOST_POINTS + 1] = {
-    EACH_SIZE(LIST_EVALUATE)[6][6] = NAME(spread_6_6), [8][8] = NAME(spread_8_8)};
+    EACH_SIZE(LIST_EVALUATE)[6][6] = NAME(spread_6_6), [8][8] = NAME(spread_8_8),
+    [5][5] = NAME(spread_five_5_5), [5][2] = NAME(evaluate_five_2_5),
+    [5][4] = NAME(evaluate_five_4_5)};
 static NAME(Transform) *const NAME(from_points)[MOST_POINTS + 1][MOST_POINTS + 1] = {
-    EACH_SIZE(LIST_COLLECT)};
+    EACH_SIZE(LIST_COLLECT)[5][2] = NAME(collect_five_5_2), [5][4] = NAME(collect_five_5_4)};

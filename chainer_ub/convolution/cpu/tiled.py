@@ -20,6 +20,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy
+
 from chainer_ub.convolution.cpu.base import (
     CALL_SECONDS,
     MULTIPLY_ADD_SECONDS,
@@ -30,7 +32,8 @@ from chainer_ub.convolution.cpu.native import Kernels, Pair, address, integers, 
 from chainer_ub.convolution.engine import Kernel
 from chainer_ub.convolution.problem import Array, Axis, Pass, Task, ceil_div
 
-_STRIP = 64  # STRIP in tiles.h.
+_STRIP, _MOST_SPLIT = 64, 2  # As in strips.h.
+_CANVAS = 400  # Vectors of a strip of several rows, which then stay in the first cache level.
 _FEWEST_LANES = 4  # Per group. With fewer, the transforms outweigh the products.
 _WORTHWHILE = 0.8  # The share of the multiplications that may remain.
 _BLOCK_BYTES = 2**20
@@ -42,25 +45,26 @@ _COPIED_FILTER_BYTES = 3 * 2**20  # Threads that each sum a larger gradient gain
 class _Side(ctypes.Structure):
     _fields_ = [
         *integers("channels image_step weight_step start vector_step point_step"),
-        *pairs("plane origin stride phases"),
+        *pairs("plane origin stride phases split"),
     ]
 
     @property
     def lanes(self) -> int:
-        return int(self.channels * self.phases.y * self.phases.x)
+        return int(self.channels * self.phases.y * self.phases.x * self.split.y * self.split.x)
 
 
 class _Filter(ctypes.Structure):
     _fields_ = [
         *integers("group_weights vector_step point_step group_step"),
         ("taps", ctypes.POINTER(ctypes.c_int64)),
+        ("idle", ctypes.POINTER(ctypes.c_int64)),
     ]
 
 
 class _Tiles(ctypes.Structure):
     _fields_ = [
-        *integers("images groups points tile strip block shares team parts thread_step"),
-        *pairs("grid"),
+        *integers("images groups points tile block shares team parts thread_step"),
+        *pairs("grid strip"),
         ("source", _Side),
         ("target", _Side),
         ("filter", _Filter),
@@ -113,23 +117,41 @@ def _taps(task: Task, walks: Sequence[_Walk], phases: Pair, side: int) -> list[i
     return [y * width + x if 0 <= y < height and 0 <= x < width else -1 for y, x in places]
 
 
-def _geometry(task: Task, size: int, points: int) -> _Tiles:
+def _idle(taps: Sequence[int], points: int, side: int) -> list[int]:
+    """For each point, a bit for each phase whose filter is zero there, unless all are.
+
+    The first point of an axis sees the first tap alone, and the last point the last.
+    """
+    is_tap = numpy.reshape(taps, (-1, side, side)) >= 0
+    seen = [slice(1), *[slice(None)] * (points - 2), slice(-1, None)]
+    busy = (is_tap[:, y, x].any(axis=(1, 2)) for y, x in itertools.product(seen, seen))
+    return [int(~each @ 2 ** numpy.arange(len(each))) if each.any() else 0 for each in busy]
+
+
+def _geometry(task: Task, size: int, points: int, lanes: int) -> _Tiles:
     p, (rows, columns) = task.problem, _axes(task)
     down, across = walks = _walk(rows, task.kind), _walk(columns, task.kind)
     tile = points - max(down.reach, across.reach) + 1
     job = _Tiles(images=size, groups=p.groups, points=points, tile=tile)
     job.grid = Pair(ceil_div(down.grid, tile), ceil_div(across.grid, tile))
-    job.strip = _STRIP // tile if points > 1 else job.grid.x
     x = _Side(p.group_in, p.in_channels * p.in_positions, p.taps)
     x.plane, x.origin = Pair(rows.size, columns.size), Pair(down.x_origin, across.x_origin)
-    x.stride = Pair(rows.stride, columns.stride)
-    x.phases = x.stride if points > 1 else Pair(1, 1)
+    stride, one = Pair(rows.stride, columns.stride), Pair(1, 1)
+    phases = stride if points > 1 else one
+    splits = points > 1 and p.group_in % lanes == 0 and max(stride.y, stride.x) <= _MOST_SPLIT
+    x.stride, x.phases, x.split = (one, one, stride) if splits else (stride, phases, one)
+    job.strip = Pair(1, job.grid.x)
+    if points > 1:
+        row = tile * x.split.y * x.split.x * (job.grid.x * tile + points - tile)
+        job.strip = Pair(max(1, _CANVAS // row), _STRIP // (tile * x.split.x))
     y = _Side(p.group_out, p.out_channels * p.positions, p.terms)
     y.plane, y.origin = Pair(rows.out, columns.out), Pair(down.y_origin, across.y_origin)
-    y.stride = y.phases = Pair(1, 1)
+    y.stride = y.phases = y.split = one
     job.source, job.target = (y, x) if task.kind is Pass.BACKWARD_DATA else (x, y)
-    taps = _taps(task, walks, x.phases, points - tile + 1)
-    job.filter = _Filter(p.group_out * p.terms, taps=(ctypes.c_int64 * len(taps))(*taps))
+    taps = _taps(task, walks, phases, points - tile + 1)
+    idle = _idle(taps, points, points - tile + 1) if splits else [0] * points**2
+    job.filter = _Filter(p.group_out * p.terms)
+    job.filter.taps, job.filter.idle = ((ctypes.c_int64 * len(a))(*a) for a in (taps, idle))
     return job
 
 
@@ -157,8 +179,8 @@ def _divide(job: _Tiles, task: Task, threads: int) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _job(kernels: Kernels, task: Task, size: int, points: int) -> _Tiles:
-    job, itemsize = _geometry(task, size, points), task.itemsize
-    lanes = kernels.vector_bytes // itemsize
+    itemsize, lanes = task.itemsize, kernels.vector_bytes // task.itemsize
+    job = _geometry(task, size, points, lanes)
     packed = job.filter
     packed.vector_step = odd_lines(job.source.lanes * lanes, itemsize)
     packed.point_step = odd_lines(ceil_div(job.target.lanes, lanes) * packed.vector_step, itemsize)
@@ -257,18 +279,27 @@ class Packed(_Tiled):
 class Winograd(_Tiled):
     name = "winograd"
     points = 6
-    fewest_taps = 2
+    taps = range(2, 6)
+    """A side, in each phase."""
 
     def _suits(self, task: Task) -> bool:
         p = task.problem
         reach = max(_walk(axis, task.kind).reach for axis in (p.rows, p.columns))
         phases, tile = p.rows.stride * p.columns.stride, self.points - reach + 1
         return (
-            self.fewest_taps <= reach < self.points
+            reach in self.taps
             and p.rows.dilate == p.columns.dilate == 1
             and min(p.group_in * phases, p.group_out) >= _FEWEST_LANES
             and phases * self.points**2 <= _WORTHWHILE * p.taps * tile**2
         )
+
+
+class NarrowWinograd(Winograd):
+    """Tiles of four for two taps, which 3x3 has at stride 2. They fit small images better."""
+
+    name = "winograd5"
+    points = 5
+    taps = range(2, 3)
 
 
 class WideWinograd(Winograd):
@@ -276,7 +307,7 @@ class WideWinograd(Winograd):
 
     name = "winograd8"
     points = 8
-    fewest_taps = 4
+    taps = range(4, 8)
     most_additions = 192
     is_speculative = True
 

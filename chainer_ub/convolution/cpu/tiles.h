@@ -1,111 +1,46 @@
 /* Tiled convolution: blocks of tiles go to the points, through the products, and back. See Tiles. */
 
-/* Positions of a row that are transformed at once. */
-#define STRIP 64
-#define STRIP_STEP ((STRIP + MOST_POINTS + LANES) | 1)
-
-typedef struct {
-    const Tiles *t;
-    real *source, *target, *filter, *scratch;
-    const real *bias;
-    i64 is_gradient, accumulate;
-    /* The block in hand. */
-    i64 group, first, count;
-} NAME(TileJob);
-
-INLINE i64 NAME(side_vectors)(const Side *s) {
-    return CEIL_DIV(s->channels * s->phases.y * s->phases.x, LANES);
-}
-
-/* Tiles of one row, among those of a block. */
-typedef struct { i64 image, done, count; Pair tile; } NAME(Strip);
-
-/* Steps to the next strip, from a zeroed one to the first. Says whether there is one. */
-INLINE int NAME(next_strip)(NAME(Strip) *s, const NAME(TileJob) *j) {
+/* A part of the target's vectors against some of the source's lanes, at one point. */
+INLINE void NAME(multiply_lanes)(const NAME(TileJob) *j, i64 point, i64 part, Range lanes,
+                                 Range vectors, int accumulate) {
     const Tiles *t = j->t;
-    if (!s->count) {
-        i64 row = j->first / t->grid.x;
-        s->image = row / t->grid.y, s->tile = (Pair){row % t->grid.y, j->first % t->grid.x};
-    } else if ((s->tile.x += s->count) == t->grid.x) {
-        s->tile.x = 0;
-        if (++s->tile.y == t->grid.y) s->tile.y = 0, s->image++;
-    }
-    s->done += s->count;
-    s->count = MIN(MIN(j->count - s->done, t->grid.x - s->tile.x), t->strip);
-    return s->count > 0;
+    const Side *s = &t->source, *g = &t->target;
+    const i64 blocks = CEIL_DIV(vectors.count, PANEL_VECTORS);
+    const i64 skipped = CUT(blocks, part, t->parts) * PANEL_VECTORS, first = vectors.first + skipped;
+    const i64 count = MIN(vectors.count, CUT(blocks, part + 1, t->parts) * PANEL_VECTORS) - skipped;
+    NAME(Panels) source = {j->scratch + s->start + point * s->point_step, s->vector_step};
+    NAME(Panels) target = {j->scratch + g->start + point * g->point_step, g->vector_step};
+    NAME(Panels) filter = {j->filter + j->group * t->filter.group_step, t->filter.vector_step};
+    source.start += lanes.first / LANES * source.step, target.start += first * target.step;
+    filter.start += point * t->filter.point_step + first * filter.step + lanes.first * LANES;
+    NAME(PanelProduct) image = {source, filter, target, j->count, count, lanes.count, 0, accumulate};
+    NAME(PanelProduct) gradient = {source, target, filter, lanes.count, count, j->count, 1,
+                                   j->accumulate};
+    NAME(multiply_panels)(j->is_gradient ? &gradient : &image);
 }
 
-/* One vector of channels of the source or, for the filter's gradient, of the target. */
-static void NAME(load_tiles)(const void *job, i64 vector, int thread) {
-    const NAME(TileJob) *j = job;
-    const Tiles *t = j->t;
-    const int is_source = vector < NAME(side_vectors)(&t->source);
-    const Side *side = is_source ? &t->source : &t->target;
-    const real *images = is_source ? j->source : j->target;
-    const i64 n = t->points, m = t->tile, reach = is_source ? n : m, step = side->point_step;
-    const i64 size = t->images * side->image_step;
-    if (!is_source) vector -= NAME(side_vectors)(&t->source);
-    NAME(Transform) *transform = NAME(to_points)[n][reach];
-    NAME(Lanes) lanes;
-    NAME(find_lanes)(&lanes, side, j->group, vector, NULL);
-    vec rows[MOST_POINTS][STRIP_STEP];
-    const NAME(Run) columns = RUN(rows, STRIP_STEP * LANES, LANES);
-    for (NAME(Strip) s = {0}; NAME(next_strip)(&s, j);) {
-        real *points = j->scratch + side->start + vector * side->vector_step + s.done * LANES;
-        const i64 width = (s.count - 1) * m + reach;
-        for (i64 r = 0; r < reach; r++)
-            NAME(gather)(n == 1 ? (vec *)points : rows[r], &lanes, images, size, s.image,
-                         (Pair){s.tile.y * m + r, s.tile.x * m}, width);
-        if (n == 1) continue;
-        transform(&columns, &columns, width);
-        for (i64 r = 0; r < n; r++)
-            transform(&RUN(rows[r], LANES, m * LANES),
-                      &RUN(points + r * n * step, step, LANES), s.count);
-    }
-}
-
-static void NAME(store_tiles)(const void *job, i64 vector, int thread) {
-    const NAME(TileJob) *j = job;
-    const Tiles *t = j->t;
-    const Side *side = &t->target;
-    const i64 n = t->points, m = t->tile, step = side->point_step;
-    NAME(Transform) *transform = NAME(from_points)[n][m];
-    NAME(Lanes) lanes;
-    NAME(find_lanes)(&lanes, side, j->group, vector, j->bias);
-    vec rows[MOST_POINTS][STRIP_STEP];
-    const NAME(Run) columns = RUN(rows, STRIP_STEP * LANES, LANES);
-    for (NAME(Strip) s = {0}; NAME(next_strip)(&s, j);) {
-        real *points = j->scratch + side->start + vector * side->vector_step + s.done * LANES;
-        for (i64 r = 0; n > 1 && r < n; r++)
-            transform(&RUN(points + r * n * step, step, LANES),
-                      &RUN(rows[r], LANES, m * LANES), s.count);
-        if (n > 1) transform(&columns, &columns, s.count * m);
-        for (i64 r = 0; r < m; r++)
-            NAME(scatter)(j->target, &lanes, n == 1 ? (vec *)points : rows[r], s.image,
-                          (Pair){s.tile.y * m + r, s.tile.x * m}, s.count * m);
-    }
-}
-
-/* A part of the target's channels, at one point. */
+/* Takes the split's parts in runs, and leaves out those whose filter is zero at this point. */
 static void NAME(multiply_tiles)(const void *job, i64 index, int thread) {
     const NAME(TileJob) *j = job;
     const Tiles *t = j->t;
     const Side *s = &t->source, *g = &t->target;
-    const i64 point = index / t->parts, part = index % t->parts;
-    const i64 vectors = NAME(side_vectors)(g), blocks = CEIL_DIV(vectors, PANEL_VECTORS);
-    const i64 first = CUT(blocks, part, t->parts) * PANEL_VECTORS;
-    const i64 count = MIN(vectors, CUT(blocks, part + 1, t->parts) * PANEL_VECTORS) - first;
-    const i64 channels = s->channels * s->phases.y * s->phases.x;
-    NAME(Panels) source = {j->scratch + s->start + point * s->point_step, s->vector_step};
-    NAME(Panels) target = {j->scratch + g->start + point * g->point_step + first * g->vector_step,
-                           g->vector_step};
-    NAME(Panels) filter = {j->filter + j->group * t->filter.group_step +
-                               point * t->filter.point_step + first * t->filter.vector_step,
-                           t->filter.vector_step};
-    NAME(PanelProduct) image = {source, filter, target, j->count, count, channels, 0, 0};
-    NAME(PanelProduct) gradient = {source, target, filter, channels, count, j->count, 1,
-                                   j->accumulate};
-    NAME(multiply_panels)(j->is_gradient ? &gradient : &image);
+    const i64 point = index / t->parts, part = index % t->parts, idle = t->filter.idle[point];
+    const i64 sources = s->split.y * s->split.x, targets = g->split.y * g->split.x;
+    const i64 lanes = NAME(side_lanes)(s) / sources, vectors = NAME(side_vectors)(g);
+    for (i64 first = 0, end = 1, done = 0; first < sources * targets; first = end++) {
+        if (idle >> first & 1) {
+            real *unused = j->scratch + g->start + point * g->point_step;
+            for (i64 v = first * vectors; targets > 1 && !part && v < end * vectors; v++)
+                NAME(fill)(unused + v * g->vector_step, 0, j->count * LANES);
+            continue;
+        }
+        while (end < sources * targets && !(idle >> end & 1)) end++;
+        const Range run = {first, end - first}, whole = {0, 1};
+        const Range in = sources > 1 ? run : whole, out = sources > 1 ? whole : run;
+        NAME(multiply_lanes)(j, point, part, (Range){in.first * lanes, in.count * lanes},
+                             (Range){out.first * vectors, out.count * vectors},
+                             sources > 1 && done++);
+    }
 }
 
 static void NAME(run_block)(NAME(TileJob) *j, i64 block, int threads) {

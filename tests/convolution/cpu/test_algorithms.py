@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import ROOT, assert_close, pass_case, problems, random, run_python, square
 
@@ -38,6 +38,7 @@ SHAPES = {
     "pointwise": problems(kernels=[1], strides=[1], pads=[0]),
     "packed": problems(kernels=[1], least=4),
     "winograd": winograd_problems("winograd", [2, 3, 3, 4, 5]),
+    "winograd5": winograd_problems("winograd5", [2]),
     "winograd8": winograd_problems("winograd8", [4, 5, 6, 7]),
     "im2col": problems(),
     "direct": problems(),
@@ -66,6 +67,24 @@ def test_matches_stock(name, kind, isa, data):
     check(engine, name, data.draw(SHAPES[name]), kind, dtype, data.draw(st.integers(1, 3)))
 
 
+@pytest.mark.parametrize("isa", native.instruction_sets())
+@pytest.mark.parametrize("kind", Pass, ids=str)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_strides_on_whole_vectors_of_channels(kind, isa, data):
+    """These pick their phases from whole rows, and skip the points where a phase is zero."""
+    engine = CpuEngine(isa, threads=data.draw(st.sampled_from([1, 2, 6])))
+    name, kernels = data.draw(
+        st.sampled_from([("winograd5", [3, 4]), ("winograd", [3, 5, 7]), ("winograd8", [7, 9])])
+    )
+    problem = data.draw(problems([1, *kernels, *kernels], [1, 2, 2, 2], dilates=[1], least=4))
+    problem = problem._replace(in_channels=problem.groups * data.draw(st.sampled_from([16, 48])))
+    dtype = data.draw(st.sampled_from(["float32", "float64"]))
+    task = Task(problem, kind, dtype)
+    assume(engine.algorithm(task, name).buffers(task, 1))
+    check(engine, name, problem, kind, dtype, data.draw(st.integers(1, 3)))
+
+
 @pytest.mark.parametrize("kind", Pass, ids=str)
 @pytest.mark.parametrize(
     ("name", "problem", "size", "repeats"),
@@ -78,6 +97,8 @@ def test_matches_stock(name, kind, isa, data):
         ("packed", square(16, 24, 61, 1, stride=2), 4, 1),
         ("winograd", square(256, 96, 24, 3, pad=1), 8, 1),
         ("winograd", square(3, 16, 99, 11, stride=4), 3, 1),
+        ("winograd5", square(64, 128, 7, 3, stride=2, pad=1), 50, 2),
+        ("winograd5", square(144, 64, 28, 3, stride=2, pad=1), 5, 2),
         ("winograd8", square(96, 64, 27, 5, pad=2), 8, 2),
         ("winograd8", square(3, 16, 150, 7, stride=2, pad=3), 3, 1),
     ],
