@@ -75,6 +75,13 @@ def _lower_mask(size: int) -> Array:
     return numpy.tri(size, dtype=bool)
 
 
+def add_bias_products(matrices: Array, totals: Array, count: float) -> None:
+    """The last row and column, which belong to an input that is always 1."""
+    matrices[..., :-1, -1] += totals
+    matrices[..., -1, :-1] += totals
+    matrices[..., -1, -1] += count
+
+
 class Factor:
     def __init__(self, shape: Shape, chunks: Sequence[Array]) -> None:
         self.shape, self.chunks = shape, list(chunks)
@@ -104,9 +111,7 @@ class Factor:
                 chunk[:, -1] += weight * count
             elif cut.stop > height:
                 totals = xp.matmul(part, xp.full(count, weight, part.dtype))
-                chunk[:, :-1, -1] += totals
-                chunk[:, -1, :-1] += totals
-                chunk[:, -1, -1] += weight * count
+                add_bias_products(chunk, totals, weight * count)
 
     def traces(self) -> Array:
         """One for each group."""

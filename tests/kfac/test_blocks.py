@@ -126,6 +126,13 @@ def test_our_convolution():
         check(link, x, gy, labels=group_labels(link, 2), convert=True)
 
 
+@pytest.mark.parametrize("limit", [0, 1000, None])
+def test_convolution_with_channels_enough_to_share_products(limit):
+    link = build(lambda: L.Convolution2D(8, 2, 3, pad=1))
+    with chainer.using_config("ub_workspace_limit", limit):
+        check(link, *crossed(doubles(2, 8, 3, 4), (2, 3, 4)))
+
+
 def test_dilated_convolution_link():
     link = build(lambda: L.DilatedConvolution2D(2, 3, 2, dilate=2))
     check(link, *crossed(doubles(2, 2, 4, 4), (3, 2, 2)))
@@ -218,8 +225,9 @@ def test_cholesky_solves_with_the_damping_split_by_pi(samples, inputs):
     assert_close(step, numpy.concatenate([expected[:, :-1].ravel(), expected[:, -1]]), 1e-10)
 
 
-def test_patches_stay_inside_the_workspace_limit():
-    link, x = L.Convolution2D(8, 2, 3, pad=1), random(16, 8, 32, 32)
+@pytest.mark.parametrize(("stride", "images"), [(1, 48), (2, 16)])
+def test_patches_stay_inside_the_workspace_limit(stride, images):
+    link, x = L.Convolution2D(8, 2, 3, stride, 1), random(images, 8, 32 * stride, 32 * stride)
     optimizer = KFAC().setup(link)
     optimizer.update(lambda: F.mean(link(x[:1])))
     [layer] = optimizer._preconditioner.catalog.layers
@@ -233,7 +241,7 @@ def test_patches_stay_inside_the_workspace_limit():
 
     layer.block.measure_inputs = traced
     optimizer.refresh = 1
-    for limit in (2**17, 2**20):  # All patches are 4.5 MiB, and one image's 288 KiB.
+    for limit in (2**17, 2**20):  # An image's patches are 288 KiB, and the batch is 1.5 MiB or more.
         with chainer.using_config("ub_workspace_limit", limit):
             optimizer.update(lambda: F.mean(link(x)))
         assert limit / 2 < peaks[-1] < limit + 2**17  # The rest is factor-sized.

@@ -1,4 +1,4 @@
-"""Convolutions. Their patches are unfolded a micro-batch at a time, inside the workspace limit."""
+"""Convolutions. Their patches are measured a micro-batch at a time, inside the workspace limit."""
 
 from __future__ import annotations
 
@@ -14,17 +14,23 @@ from chainer_ub import _settings
 from chainer_ub.codecs._arrays import Array, module_of
 from chainer_ub.convolution.problem import Axis, Problem
 from chainer_ub.convolution.reference import Reference
+from chainer_ub.kfac.blocks import overlaps
 from chainer_ub.kfac.blocks.base import Call, KroneckerBlock
 from chainer_ub.kfac.factors import Factor
 
 # On a CPU, a micro-batch that stays in the cache is faster than a larger one.
 _CACHED_BYTES = 4 * 2**20
 _LEAST_CACHED_COLUMNS = 2048
+_COPIED_BYTES = 8 * 2**20
+
+
+def _limit() -> int:
+    limit = _settings.read(chainer.config, "ub_workspace_limit")
+    return _settings.UNLIMITED if limit is None else int(limit)
 
 
 def _most_columns(images: Array, column_bytes: int) -> int:
-    limit = _settings.read(chainer.config, "ub_workspace_limit")
-    most = (_settings.UNLIMITED if limit is None else limit) // column_bytes
+    most = _limit() // column_bytes
     if isinstance(images, numpy.ndarray):
         most = min(most, max(_CACHED_BYTES // column_bytes, _LEAST_CACHED_COLUMNS))
     return max(1, most)
@@ -56,8 +62,15 @@ def _patches(problem: Problem, images: Array, dtype: numpy.dtype) -> Iterator[Ar
 
 
 def _add_patches(problem: Problem, images: Array, sums: Factor, weight: float = 1.0) -> int:
-    for columns in _patches(problem, images, sums.chunks[0].dtype):
-        sums.add_products(columns, weight)
+    dtype = sums.chunks[0].dtype
+    image_bytes = max(1, problem.in_channels * problem.in_positions * dtype.itemsize)
+    if image_bytes <= _limit() and overlaps.suits(problem, images, sums):
+        size = max(1, min(_limit(), _COPIED_BYTES) // image_bytes)
+        for first in range(0, len(images), size):
+            overlaps.add_overlapping(problem, images[first : first + size], sums, weight)
+    else:
+        for columns in _patches(problem, images, dtype):
+            sums.add_products(columns, weight)
     return len(images) * problem.positions
 
 
