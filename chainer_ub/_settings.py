@@ -61,7 +61,7 @@ def parse_switch(value: object) -> bool:
     return word in _YES
 
 
-def _parse_number(value: Any) -> float:
+def parse_number(value: Any) -> float:
     """NaN unless it is a number, or text such as ``1e-3``, ``2**-10`` or ``2^-10``."""
     power = _POWER.fullmatch(value.replace(" ", "")) if isinstance(value, str) else None
     try:
@@ -72,7 +72,7 @@ def _parse_number(value: Any) -> float:
 
 
 def parse_positive(value: object) -> float:
-    number = _parse_number(value)
+    number = parse_number(value)
     if not 1e-30 <= number <= 1e30:
         raise ValueError("expected a number from 1e-30 to 1e30, such as 0.001 or 2**-10")
     return number
@@ -80,7 +80,7 @@ def parse_positive(value: object) -> float:
 
 def whole_number(least: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
-        number = _parse_number(value)
+        number = parse_number(value)
         if not (least <= number <= 2**53 and number.is_integer()):
             raise ValueError(f"expected a whole number, {least} or more")
         return int(number)

@@ -13,11 +13,12 @@ LAYERS = [
     {"tools"},
     {"links", "functions", "communicators", "optimizers", "extensions"},
     {"kfac"},
+    {"_layouts", "_seeding"},
     {"convolution"},
     {"collectives"},
     {"nic"},
     {"codecs"},
-    {"_settings"},
+    {"_settings", "_tables"},
     {"compat"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

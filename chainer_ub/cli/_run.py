@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of the communicator, such as exchange=ring; may be repeated",
     )
     add("--kfac", action="store_true", help="K-FAC takes the place of the script's optimizers")
-    add("--no-layers", action="store_true", help="keep Chainer's own convolutions")
+    add("--no-layers", action="store_true", help="keep Chainer's own layers")
     add("script")
     add("arguments", nargs=argparse.REMAINDER, default=[], help="the script's own").required = False
 

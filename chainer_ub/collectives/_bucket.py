@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _TAGS = 32768  # What every MPI has.
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     return -(-size // 8) * 8
 
 
@@ -83,13 +83,13 @@ class BucketRun:
             yield piece, operand, VERBATIM if cargo is Cargo.EXACT_PART else operand.codec
 
     def _header_bytes(self, owner: int) -> int:
-        return _padded(4 * len(self._bucket[owner]))
+        return padded(4 * len(self._bucket[owner]))
 
     def _room(self, owner: int, cargo: Cargo) -> Array:
         size = self._header_bytes(owner)
         for piece, operand, codec in self._parts(owner, cargo):
             exact = piece.size * operand.dtype.itemsize
-            size += _padded(exact if codec is VERBATIM else codec.max_bytes(piece.shape))
+            size += padded(exact if codec is VERBATIM else codec.max_bytes(piece.shape))
         self._buffers.append(self._transport.borrow(size))
         return self._buffers[-1][:size]
 
@@ -120,7 +120,7 @@ class BucketRun:
                 operand.complete(piece, values, self._ranks)
             seed = hash((self._exchange.seed, piece.tensor, piece.start)) % 2**32
             lengths.append(codec._encode_into(values, residual, seed, room[at:]))
-            at += _padded(lengths[-1])
+            at += padded(lengths[-1])
         table = numpy.array(lengths, "uint32").view("uint8")
         room[: len(table)] = self._transport.xp.asarray(table)
         return room[:at]
@@ -129,7 +129,7 @@ class BucketRun:
         count, at = len(self._bucket[owner]), self._header_bytes(owner)
         for length in to_host(message[: 4 * count]).view("uint32").tolist():
             yield message[at : at + length]
-            at += _padded(length)
+            at += padded(length)
 
     def _add(self, owner: int, message: Array, cargo: Cargo) -> None:
         payloads = self._payloads(owner, message)

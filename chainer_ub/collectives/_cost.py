@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from chainer_ub.collectives._pipeline import _VALUES_IN_FLIGHT
+from chainer_ub.collectives._pipeline import buckets_in_flight
 from chainer_ub.collectives._transport import Transport
 
 
@@ -105,7 +105,7 @@ def finish_seconds(load: Load, link: Link, work: float, ready: Sequence[float]) 
     wire = load.leaving_host * link.seconds_per_byte / count
     head_start = link.burst * link.seconds_per_byte
     values = (load.encoded + load.summed_exactly) / 4 / count
-    window = min(Transport.most_in_flight, max(2, _VALUES_IN_FLIGHT // (values + 1)))
+    window = buckets_in_flight(values, Transport.most_in_flight)
 
     def travel(buckets: int) -> float:
         waves = math.ceil(buckets / window)

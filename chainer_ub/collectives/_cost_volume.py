@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from chainer_ub.codecs._arrays import Shape
 from chainer_ub.codecs._codec import Codec
-from chainer_ub.collectives._bucket import _padded
+from chainer_ub.collectives._bucket import padded
 from chainer_ub.collectives._cost import Volume
 from chainer_ub.collectives._layout import lay_out
 from chainer_ub.collectives._operands import VERBATIM
@@ -47,13 +47,13 @@ class Messages:
 
     def volume(self, fills: Sequence[Fill]) -> Volume:
         raw = 0
-        exact = parts = results = sum(_padded(4 * len(pieces)) for pieces in self._slices)
+        exact = parts = results = sum(padded(4 * len(pieces)) for pieces in self._slices)
         for (number, shape), count in self._pieces.items():
             _, codec, itemsize = self._tensors[number]
             size = math.prod(shape) * itemsize
             most = size if codec is VERBATIM else codec.max_bytes(shape)
             raw += count * size
-            exact += count * _padded(size)
-            parts += count * _padded(round(most * fills[number].part))
-            results += count * _padded(round(most * fills[number].result))
+            exact += count * padded(size)
+            parts += count * padded(round(most * fills[number].part))
+            results += count * padded(round(most * fills[number].result))
         return Volume(raw, exact, parts, results, len(self._slices))

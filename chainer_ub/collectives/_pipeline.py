@@ -20,6 +20,10 @@ from chainer_ub.collectives._transport import Transport
 _VALUES_IN_FLIGHT = 2**24
 
 
+def buckets_in_flight(bucket_values: float, most: int) -> int:
+    return min(most, max(2, int(_VALUES_IN_FLIGHT // (bucket_values + 1))))
+
+
 @dataclass
 class Stats:
     """This rank's totals since the start.
@@ -70,7 +74,7 @@ class Exchange:
         self._active: list[Iterator[bool]] = []
         self._tensors = [{piece.tensor for pieces in each for piece in pieces} for each in buckets]
         first = sum(p.size for pieces in buckets[0] for p in pieces) if buckets else 0
-        self._window = min(transport.most_in_flight, max(2, _VALUES_IN_FLIGHT // (first + 1)))
+        self._window = buckets_in_flight(first, transport.most_in_flight)
         group.finish_background()  # One at a time, which keeps messages in order.
 
     def ready(self, *tensors: int) -> None:

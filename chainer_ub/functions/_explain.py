@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from chainer_ub._tables import aligned
 from chainer_ub.convolution import bands, runtime
 from chainer_ub.convolution.errors import format_bytes
 from chainer_ub.convolution.planner import Segment
@@ -57,6 +58,4 @@ def explain() -> str:
     layers = dict.fromkeys((entry.layer, entry.task.problem, entry.batch) for entry in entries)
     order = {layer: index for index, layer in enumerate(layers)}
     entries.sort(key=lambda entry: order[entry.layer, entry.task.problem, entry.batch])
-    rows = [_HEADER, *map(_row, entries)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(aligned([_HEADER, *map(_row, entries)]))

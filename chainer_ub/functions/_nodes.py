@@ -16,6 +16,7 @@ from chainer import memory_layouts
 from chainer.functions.connection import convolution_2d, deconvolution_2d
 from chainer.utils import conv
 
+from chainer_ub._layouts import in_usual_order
 from chainer_ub.convolution import runtime
 from chainer_ub.convolution.cpu import memory
 from chainer_ub.convolution.cudnn.engine import GpuEngine
@@ -38,10 +39,6 @@ class _Layer(NamedTuple):
     """Of x, w and y."""
 
 
-def _in_usual_order(raw: Array, layout: str | None) -> Array:
-    return memory_layouts._transpose_array(raw, layout, None) if layout else raw
-
-
 class _PassNode(QuickChecks):
     layer: _Layer
     kind: Pass
@@ -61,7 +58,7 @@ class _PassNode(QuickChecks):
             self.output_layouts = (layouts[kind],)
         arrays, (first, second) = [out] * 3, _INPUTS[kind]
         arrays[first], arrays[second] = inputs[:2]
-        operands = Operands(*map(_in_usual_order, arrays, layouts), *inputs[2:])
+        operands = Operands(*map(in_usual_order, arrays, layouts), *inputs[2:])
         runtime.shared.run(engine, problem, kind, operands, settings, caller)
         return (out,)
 
@@ -109,7 +106,7 @@ class _BiasGradient(QuickChecks):
         """A gradient has its variable's layout."""
 
     def forward(self, inputs: Sequence[Array]) -> tuple[Array]:
-        images = _in_usual_order(inputs[0], self.layout)
+        images = in_usual_order(inputs[0], self.layout)
         self.shape = images.shape
         return (self.engine.sum_channels(images),)
 
@@ -161,7 +158,7 @@ class LayerNode(_PassNode):
 
     def forward(self, inputs: Sequence[Array]) -> tuple[Array]:
         image_layout, w_layout = self.input_layouts[:2]
-        x, w = _in_usual_order(inputs[0], image_layout), _in_usual_order(inputs[1], w_layout)
+        x, w = in_usual_order(inputs[0], image_layout), in_usual_order(inputs[1], w_layout)
         problem = self._problem(x, w)
         context = Context.capture(inputs[1], len(x) * w.size * problem.positions)
         is_special = getattr(self, "cudnn_fast", False) or image_layout or w_layout

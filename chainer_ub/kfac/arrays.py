@@ -7,8 +7,8 @@ from typing import Any
 
 import chainer
 import numpy
-from chainer import memory_layouts
 
+from chainer_ub._layouts import in_usual_order
 from chainer_ub.codecs._arrays import Array, module_of
 
 Parameter = Any
@@ -17,10 +17,6 @@ Parameter = Any
 def wide_type(param: Parameter) -> Any:
     """Statistics of float16 parameters are float32."""
     return numpy.promote_types(param.dtype, numpy.float32)
-
-
-def in_usual_order(raw: Array, layout: str | None) -> Array:
-    return memory_layouts._transpose_array(raw, layout, None) if layout else raw
 
 
 def value_of(param: Parameter) -> Array:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _MOST_OWNERS = 8  # Each owner is sent the whole gradient, which more of them would not repay.
+_LEAST_SLICE = 2**16
 
 
 class Work(NamedTuple):
@@ -29,6 +30,12 @@ class Share(NamedTuple):
 
 def even_slices(length: int, count: int) -> list[slice]:
     return [slice(length * i // count, length * (i + 1) // count) for i in range(count)]
+
+
+def plain_shares(number: int, size: int, ranks: int) -> list[Share]:
+    """For the flat gradient of a parameter without curvature. Such parameters take turns."""
+    cuts = even_slices(size, min(ranks, 1 + size // _LEAST_SLICE))
+    return [Share((number + index) % ranks, cut) for index, cut in enumerate(cuts)]
 
 
 def assign(works: Sequence[Work], ranks: int) -> list[list[Share]]:

@@ -14,8 +14,7 @@ from chainer_ub.collectives._cost import Coding, Link, agreement_seconds
 from chainer_ub.collectives._options import Options
 from chainer_ub.collectives._owned import tree
 from chainer_ub.kfac import ownership
-from chainer_ub.kfac.assignment import even_slices
-from chainer_ub.kfac.distributed import _LEAST_SLICE
+from chainer_ub.kfac.assignment import plain_shares
 from chainer_ub.kfac.layer import Layer
 from chainer_ub.kfac.traffic import Cargo, Parcel, Traffic
 
@@ -138,9 +137,8 @@ def predict(
             solving[owner] += timings.solve[layer.name] * own / height
             factorizing[owner] += timings.factorize[layer.name]
     for number, (name, size, dtype) in enumerate(model.others):
-        for index, cut in enumerate(even_slices(size, min(ranks, 1 + size // _LEAST_SLICE))):
-            owner, count = (number + index) % ranks, cut.stop - cut.start
-            gradients.append(message(Cargo.GRADIENT, name, owner, count, dtype))
+        for owner, cut in plain_shares(number, size, ranks):
+            gradients.append(message(Cargo.GRADIENT, name, owner, cut.stop - cut.start, dtype))
             directions.append(gradients[-1])
 
     early, late, reduce = (

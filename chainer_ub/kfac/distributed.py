@@ -19,7 +19,7 @@ from chainer_ub.collectives._owned import gather_numbers
 from chainer_ub.collectives._reducer import device_of
 from chainer_ub.kfac import arrays, options, ownership
 from chainer_ub.kfac.arrays import Parameter, flat_copy
-from chainer_ub.kfac.assignment import Share, even_slices
+from chainer_ub.kfac.assignment import Share, plain_shares
 from chainer_ub.kfac.catalog import Catalog
 from chainer_ub.kfac.factors import Factor
 from chainer_ub.kfac.layer import Layer
@@ -27,7 +27,6 @@ from chainer_ub.kfac.preconditioner import Directions, NonFiniteStep, Preconditi
 from chainer_ub.kfac.traffic import Cargo, Parcel, Parcels, Traffic
 
 _DRIFT_CHECK_INTERVAL = 20
-_LEAST_SLICE = 2**16
 _SECONDS_TO_TELL = 10
 
 
@@ -240,10 +239,8 @@ class DistributedPreconditioner(Preconditioner):
                 gradient, weight = arrays.gradient_of(param), part / self.loss_scale(param)
                 values = flat_copy(gradient, weight, param.shape, arrays.wide_type(param), param.xp)
             means[name] = values
-            count = min(self.group.size, 1 + values.size // _LEAST_SLICE)
-            for index, cut in enumerate(even_slices(values.size, count)):
-                owner = (number + index) % self.group.size
-                parcels[name, index] = Parcel(Cargo.GRADIENT, name, owner, values[cut])
+            for owner, cut in plain_shares(number, values.size, self.group.size):
+                parcels[name, owner] = Parcel(Cargo.GRADIENT, name, owner, values[cut])
         return means, parcels
 
     def _summed_factors(self, layer: Layer, parcels: Parcels) -> list[Factor]:

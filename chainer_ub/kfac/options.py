@@ -14,7 +14,7 @@ Parser = Callable[[Any], Any]
 
 def _below(limit: float, expected: str) -> Parser:
     def parse(value: object) -> float:
-        number = _settings._parse_number(value)
+        number = _settings.parse_number(value)
         if not 0 <= number < limit:
             raise ValueError(f"expected {expected}")
         return number

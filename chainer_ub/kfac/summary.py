@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from chainer_ub._tables import aligned
 from chainer_ub.kfac.arrays import Parameter
 from chainer_ub.kfac.catalog import is_enabled
 from chainer_ub.kfac.layer import Layer
@@ -36,5 +37,4 @@ def table(preconditioner: Preconditioner) -> list[str]:
         elif layer is not None:
             row[1] += f", with {layer.name.rpartition('/')[2]}"
         rows.append(row + [""] * (len(rows[0]) - len(row)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return aligned(rows)

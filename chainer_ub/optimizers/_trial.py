@@ -2,40 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import chainer
 import numpy
 
+from chainer_ub._seeding import seeded
 from chainer_ub.kfac import arrays, schedule
 from chainer_ub.kfac.preconditioner import Preconditioner
 from chainer_ub.optimizers._running_statistics import RunningStatistics
-
-
-@contextlib.contextmanager
-def _seeded(device: Any, seed: int) -> Iterator[None]:
-    """Gives both forward passes the same dropout."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
-        numpy.random.seed(seed)
-        if device.xp is not numpy:
-            random = device.xp.random
-            stack.enter_context(chainer.using_device(device))
-            stack.callback(random.set_random_state, random.get_random_state())
-            random.set_random_state(random.RandomState(seed))
-        yield
 
 
 class Trial:
     def __init__(self, preconditioner: Preconditioner, forward: Callable[[], Any]) -> None:
         self._preconditioner, self._forward = preconditioner, forward
         self._model = preconditioner.catalog.model
-        self._seed = int(numpy.random.randint(2**31))
+        self._seed = int(numpy.random.randint(2**31))  # Both passes get the same dropout.
 
     def forward(self) -> Any:
-        with _seeded(self._model.device, self._seed):
+        with seeded(self._model.device, self._seed):
             loss = self._forward()
         self._loss = float(loss.array)
         return loss
@@ -52,7 +38,7 @@ class Trial:
         statistics = RunningStatistics(self._model)
         reporter = chainer.Reporter()  # The trainer's must not see this pass.
         reporter.report = lambda values, observer=None: None
-        with reporter, _seeded(self._model.device, self._seed), chainer.no_backprop_mode():
+        with reporter, seeded(self._model.device, self._seed), chainer.no_backprop_mode():
             loss = float(self._forward().array)
         statistics.put_back()
         return loss

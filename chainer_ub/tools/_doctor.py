@@ -31,6 +31,7 @@ from chainer_ub.convolution.verification import BROKEN, Probe
 
 _PROBLEMS = (
     Problem(16, 16, 1, *[Axis(14, 14, 3, pad=1)] * 2),
+    Problem(16, 16, 1, *[Axis(14, 7, 3, stride=2, pad=1)] * 2),
     Problem(16, 8, 1, *[Axis(14, 14, 1)] * 2),
     Problem(8, 8, 1, *[Axis(14, 14, 5, pad=2)] * 2),
 )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pkgutil
-import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +13,8 @@ import chainer
 import chainer.functions as F
 import chainer.links as L
 from chainer import Sequential
+
+from chainer_ub._settings import plain_name
 
 
 class Residual(chainer.Chain):
@@ -83,6 +84,12 @@ class Recipe(NamedTuple):
     factory: Callable[[], chainer.Link]
     image: tuple[int, ...] | None
 
+    def make(self, name: str) -> chainer.Link:
+        model = self.factory()
+        if not isinstance(model, chainer.Link):
+            raise ValueError(f"{name} returned a {type(model).__name__}, not a chainer.Link")
+        return model
+
 
 BUILT_IN = {
     "alexnet": Recipe(_alexnet, (3, 227, 227)),
@@ -107,7 +114,7 @@ def load(name: str, what: str) -> Callable[[], Any]:
 def find(name: str) -> Recipe:
     if ":" in name:
         return Recipe(load(name, "the model"), None)
-    recipe = BUILT_IN.get(re.sub(r"[\s_-]", "", name).lower())
+    recipe = BUILT_IN.get(plain_name(name))
     if recipe is None:
         raise ValueError(f"no model {name!r}: give {', '.join(BUILT_IN)} or module:factory")
     return recipe

@@ -10,6 +10,7 @@ from typing import Any
 import chainer
 import numpy
 
+from chainer_ub._seeding import seeded
 from chainer_ub.convolution import runtime
 from chainer_ub.links._convert import convert
 from chainer_ub.links._patch import patch_this_thread
@@ -43,10 +44,7 @@ def trace(model: chainer.Link, inputs: Sequence[Any]) -> list[runtime.Call]:
     calls: list[runtime.Call] = []
     with ExitStack() as stack:
         stack.enter_context(chainer.using_device(model.device))
-        stack.callback(numpy.random.set_state, numpy.random.get_state())
-        if model.xp is not numpy:
-            stack.callback(model.xp.random.set_random_state, model.xp.random.get_random_state())
-            model.xp.random.set_random_state(model.xp.random.RandomState(0))
+        stack.enter_context(seeded(model.device, 0))
         stack.enter_context(patch_this_thread())
         stack.enter_context(chainer.using_config("debug", False))  # Zeros may turn into NaNs.
         stack.enter_context(numpy.errstate(all="ignore"))

@@ -41,10 +41,7 @@ def _model(job: Job) -> tuple[chainer.Link, Sequence[int]]:
     recipe = _models.find(job.model)
     if not (image := job.image or recipe.image):
         raise ValueError(f"give --image for {job.model}, such as --image 3x224x224")
-    model = recipe.factory()
-    if not isinstance(model, chainer.Link):
-        raise ValueError(f"{job.model} returned a {type(model).__name__}, not a chainer.Link")
-    return model, image
+    return recipe.make(job.model), image
 
 
 def _run(job: Job, index: int, comm: Any) -> int:

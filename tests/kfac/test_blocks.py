@@ -241,7 +241,10 @@ def test_patches_stay_inside_the_workspace_limit(stride, images):
 
     layer.block.measure_inputs = traced
     optimizer.refresh = 1
-    for limit in (2**17, 2**20):  # An image's patches are 288 KiB, and the batch is 1.5 MiB or more.
+    for limit in (
+        2**17,
+        2**20,
+    ):  # An image's patches are 288 KiB, and the batch over 1 MiB.
         with chainer.using_config("ub_workspace_limit", limit):
             optimizer.update(lambda: F.mean(link(x)))
         assert limit / 2 < peaks[-1] < limit + 2**17  # The rest is factor-sized.

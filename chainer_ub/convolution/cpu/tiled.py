@@ -200,6 +200,12 @@ def _additions(job: _Tiles) -> int:
     return ceil_div(job.images * job.grid.y * job.grid.x, job.block * job.shares)
 
 
+def _busy_share(job: _Tiles) -> float:
+    parts = math.prod(side.split.y * side.split.x for side in (job.source, job.target))
+    idle = sum(bits.bit_count() for bits in job.filter.idle[: job.points**2])
+    return float(1 - idle / (parts * job.points**2))
+
+
 class _Tiled(CpuAlgorithm):
     points: int
     most_additions = 4096
@@ -225,7 +231,8 @@ class _Tiled(CpuAlgorithm):
         sources, targets = (ceil_div(s.lanes, lanes) * lanes for s in (job.source, job.target))
         tiles = size * job.grid.y * job.grid.x
         packed = job.groups * job.filter.group_step
-        each = job.source.lanes * targets * MULTIPLY_ADD_SECONDS + (sources + targets) * 2.5e-10
+        each = job.source.lanes * targets * MULTIPLY_ADD_SECONDS * _busy_share(job)
+        each += (sources + targets) * 2.5e-10
         seconds = job.groups * tiles * self.points**2 * each
         seconds += ceil_div(tiles, job.block) * packed * 1e-10
         setup = move_seconds(packed, packed * task.itemsize)

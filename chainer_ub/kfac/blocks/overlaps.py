@@ -59,7 +59,7 @@ def _products(problem: Problem, pixels: Array) -> Array:
         distance = down.distance, across.distance
         if distance < (0, 0):  # The transpose of its opposite.
             continue
-        product = sum(
+        product: Array = sum(
             pixels[y, _as_slice(across.pixels)].reshape(-1, channels).T
             @ pixels[y + distance[0], _as_slice(across.pixels, distance[1])].reshape(-1, channels)
             for y in down.pixels

@@ -40,9 +40,7 @@ class Workload:
         self._data: Any = _models.load(data, "the data")() if data else None
         if data and not (isinstance(self._data, Sized) and len(self._data)):
             raise ValueError(f"{data} must return a dataset with examples in it")
-        self.model = recipe.factory()
-        if not isinstance(self.model, chainer.Link):
-            raise ValueError(f"{name} returned a {type(self.model).__name__}, not a chainer.Link")
+        self.model = recipe.make(name)
         if not list(self.model.params()):
             raise ValueError(f"{name} has no parameters")
 
