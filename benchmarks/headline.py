@@ -3,9 +3,12 @@
     OMP_NUM_THREADS=1 python benchmarks/shaped.py 1 2 benchmarks/headline.py
 
 A contender may override its settings, as in `layers:alpha=0.002,batch=64`, which is how they were
-tuned. With one seed, all start from the same weights and see the same images in the same order.
-The accuracy is checked after every 2,560 images, once a sample of the test set comes near the
-target. Only the updates are timed, and convolutions are tuned beforehand.
+tuned. The learning rate rises over the fraction `warm` of `images`, falls in a line to a twentieth
+over the rest, and stays there. `--constant` has the best settings for a rate that never changes.
+
+With one seed, all start from the same weights and see the same images in the same order. The
+accuracy is checked after every 1,280 images, once a sample of the test set comes near the target.
+Only the updates are timed, and convolutions are tuned beforehand.
 """
 
 from __future__ import annotations
@@ -35,19 +38,23 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "examples"))
 from network import ResNet
 
 TARGET, NEAR, SAMPLE = 0.88, 0.865, 2000
-IMAGES_PER_CHECK = 2560
-ADAM = {"batch": 128, "alpha": 0.002}
-CONTENDERS: dict[str, dict[str, Any]] = {
-    "stock": ADAM,
-    "layers": ADAM,
-    "codec": {**ADAM, "codec": "int4"},
-    "kfac": {"batch": 256, "codec": "int4"},
-    "torch": {**ADAM, "hook": "exact", "channels_last": True},
+IMAGES_PER_CHECK, LEAST_RATE = 1280, 0.05
+ADAM = {"batch": 128, "alpha": 0.008, "beta1": 0.6, "beta2": 0.99, "images": 30720, "warm": 0.2}
+KFAC = {"batch": 128, "lr": 0.12, "damping": 0.0002, "refresh": 100, "images": 17920}
+CONSTANT_ADAM = {"batch": 128, "alpha": 0.002}
+CONSTANT_KFAC = {"batch": 256}
+PARTS: dict[str, dict[str, Any]] = {
+    "stock": {},
+    "layers": {},
+    "codec": {"codec": "int4"},
+    "kfac": {"codec": "int4"},
+    "torch": {"hook": "exact", "channels_last": True},
 }
 
 
 class Learner(NamedTuple):
-    step: Callable[[Any, Any], object]
+    step: Callable[[Any, Any, float], object]
+    """Takes images, labels, and the fraction of the full learning rate."""
     count_right: Callable[[Any, Any], int]
 
 
@@ -61,24 +68,35 @@ def with_chainer(network: ResNet, name: str, codec: str = "", **options: Any) ->
         maker = ub if codec else chainermn
         optimizer = maker.create_multi_node_optimizer(chainer.optimizers.Adam(**options), comm)
     optimizer.setup(model)
+    rate_name = "lr" if name == "kfac" else "alpha"
+    full_rate = getattr(optimizer, rate_name)
 
-    def step(x: Any, t: Any) -> None:
+    def step(x: Any, t: Any, rate: float) -> None:
+        setattr(optimizer, rate_name, full_rate * rate)
         with contextlib.nullcontext() if name == "stock" else ub.patch():
             optimizer.update(model, x, t)
 
     return Learner(step, ub.patch()(lambda x, t: fashion.count_right(network, x, t)))
 
 
-def with_torch(network: ResNet, alpha: float, hook: str, channels_last: bool) -> Learner:
+def with_torch(
+    network: ResNet,
+    alpha: float,
+    hook: str,
+    channels_last: bool,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+) -> Learner:
     import torch
     from torch_twin import small_resnet_twin
 
     layout = torch.channels_last if channels_last else torch.contiguous_format
     local = small_resnet_twin(network).to(memory_format=layout)
     model = torch_ddp.distributed(local, hook)
-    optimizer = torch.optim.Adam(model.parameters(), alpha, fused=True)
+    optimizer = torch.optim.Adam(model.parameters(), alpha, (beta1, beta2), fused=True)
 
-    def step(x: Any, t: Any) -> None:
+    def step(x: Any, t: Any, rate: float) -> None:
+        optimizer.param_groups[0]["lr"] = alpha * rate
         optimizer.zero_grad()
         y = model(torch.from_numpy(x).contiguous(memory_format=layout))
         torch.nn.functional.cross_entropy(y, torch.from_numpy(t).long()).backward()
@@ -114,20 +132,33 @@ def accuracy(learner: Learner, count: int) -> float:
     return WORLD.allreduce(learner.count_right(*mine)) / count
 
 
+def rates(steps: float, warm: float) -> Iterator[float]:
+    for step in itertools.count():
+        rising = (step + 1) / (warm * steps) if warm else 1.0
+        yield min(1.0, rising, max(LEAST_RATE, (1 - step / steps) / (1 - warm)))
+
+
 def to_target(
-    name: str, seed: int, most: int, batch: int, **settings: Any
+    name: str,
+    seed: int,
+    most: int,
+    batch: int,
+    images: float = math.inf,
+    warm: float = 0,
+    **settings: Any,
 ) -> tuple[int, float, bool]:
     """Steps, seconds, and whether ``most`` images were enough."""
     warming = make(name, seed, **settings)
     for x, t in itertools.islice(batches(batch, seed), 3):
-        warming.step(x, t)
-    learner, data, elapsed = make(name, seed, **settings), batches(batch, seed), 0.0
+        warming.step(x, t, 1.0)
+    learner, elapsed = make(name, seed, **settings), 0.0
+    data = zip(batches(batch, seed), rates(images / batch, warm), strict=True)
     between = max(1, IMAGES_PER_CHECK // batch)
     for steps in range(between, most // batch + 1, between):
         WORLD.Barrier()
         start = time.perf_counter()
-        for x, t in itertools.islice(data, between):
-            learner.step(x, t)
+        for (x, t), rate in itertools.islice(data, between):
+            learner.step(x, t, rate)
         WORLD.Barrier()
         elapsed += time.perf_counter() - start
         if accuracy(learner, SAMPLE) >= NEAR and accuracy(learner, 10_000) >= TARGET:
@@ -135,9 +166,10 @@ def to_target(
     return most // batch // between * between, elapsed, False
 
 
-def parse(contender: str) -> tuple[str, dict[str, Any]]:
+def parse(contender: str, constant: bool) -> tuple[str, dict[str, Any]]:
     name, _, given = contender.partition(":")
-    settings = dict(CONTENDERS[name])
+    adam, kfac = (CONSTANT_ADAM, CONSTANT_KFAC) if constant else (ADAM, KFAC)
+    settings = {**(kfac if name == "kfac" else adam), **PARTS[name]}
     for key, text in (each.split("=") for each in given.split(",") if each):
         settings[key] = text if key in ("codec", "hook") else ast.literal_eval(text)
     return name, settings
@@ -147,16 +179,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("contenders", nargs="*", default=list(CONTENDERS))
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("contenders", nargs="*", default=list(PARTS))
+    parser.add_argument("--constant", action="store_true", help="no schedule for any contender")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
     parser.add_argument("--most", type=int, default=240_000, help="images before giving up")
     args = parser.parse_args()
     chainer.global_config.ub_show_tuning = False
     times: dict[str, list[float]] = {contender: [] for contender in args.contenders}
-    has_torch = any(parse(contender)[0] == "torch" for contender in times)
+    has_torch = any(contender.startswith("torch") for contender in times)
     with torch_ddp.process_group() if has_torch else contextlib.nullcontext():
         for seed, contender in itertools.product(args.seeds, times):
-            name, settings = parse(contender)
+            name, settings = parse(contender, args.constant)
             steps, seconds, arrived = to_target(name, seed, args.most, **settings)
             times[contender].append(seconds if arrived else math.inf)
             if WORLD.rank == 0:

@@ -42,15 +42,17 @@ def network() -> chainer.Link:
     return fashion.MLP(4096, 4096)
 
 
-def with_chainer(name: str) -> Contender:
+def with_chainer(name: str, patched: bool) -> Contender:
     maker, model = chainermn if name == "naive" else ub, L.Classifier(network())
     model.compute_accuracy = False
     rule = chainer.optimizers.MomentumSGD(LEARNING_RATE, MOMENTUM)
     optimizer = maker.create_multi_node_optimizer(rule, ub.create_communicator(name)).setup(model)
-    return Contender(
-        lambda x, t: optimizer.update(model, x, t),
-        lambda x, t: fashion.count_right(model.predictor, x, t),
-    )
+
+    def step(x: Any, t: Any) -> None:
+        with ub.patch() if patched and name != "naive" else contextlib.nullcontext():
+            optimizer.update(model, x, t)
+
+    return Contender(step, lambda x, t: fashion.count_right(model.predictor, x, t))
 
 
 def with_torch(hook: str) -> Contender:
@@ -98,14 +100,14 @@ def take_turn(contender: Contender, seconds: float) -> None:
 def plot(contenders: dict[str, Contender], path: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    figure = Figure(figsize=(8.5, 4.2), layout="constrained")
     axes = figure.subplots()
     for name, contender in contenders.items():
         style = "-" if name.startswith("chainer_ub") else "--"
         axes.plot(*zip(*contender.curve, strict=True), style, marker=".", label=name)
     axes.set(xlabel="Seconds of training", ylabel="Fashion-MNIST test accuracy, %", ylim=(55, 88))
     axes.grid(alpha=0.3)
-    axes.legend(fontsize="small", ncols=2)
+    figure.legend(fontsize="small", loc="outside right center")
     figure.savefig(path, dpi=110)
 
 
@@ -117,14 +119,14 @@ def main() -> None:
     parser.add_argument("--hooks", nargs="*", choices=HOOKS, default=HOOKS)
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3.5, help="of a turn")
+    parser.add_argument("--no-layers", action="store_true", help="ours run without ub.patch()")
     parser.add_argument("--plot", metavar="FILE")
     args = parser.parse_args()
     with process_group() if args.hooks else contextlib.nullcontext():
         contenders = {f"PyTorch {hook}": with_torch(hook) for hook in args.hooks}
         for name in args.codecs:
-            contenders[f"{'ChainerMN' if name == 'naive' else 'chainer_ub'} {name}"] = with_chainer(
-                name
-            )
+            library = "ChainerMN" if name == "naive" else "chainer_ub"
+            contenders[f"{library} {name}"] = with_chainer(name, not args.no_layers)
         for _ in range(args.turns):
             for contender in contenders.values():
                 take_turn(contender, args.seconds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -69,9 +70,13 @@ def parse(name: str, value: object) -> Any:
     return _settings.option(name, value, HYPERPARAMETERS.get(name) or FIXED[name])
 
 
+_parse_number = functools.lru_cache(maxsize=256, typed=True)(parse)
+
+
 def read(hyperparam: object, name: str) -> Any:
     """A clean value, however it was set. A NumPy scalar would widen float32 arrays."""
-    return parse(name, getattr(hyperparam, name))
+    value = getattr(hyperparam, name)
+    return (_parse_number if isinstance(value, int | float) else parse)(name, value)
 
 
 class Options(NamedTuple):

@@ -73,10 +73,10 @@ INLINE Side NAME(flattened)(const Side *side) {
 }
 
 /* Small planes are too short for the processor's own prefetching. */
-INLINE void NAME(prefetch_next_image)(const int writes, const NAME(Lanes) *lanes, const real *images,
-                                      i64 image, const NAME(Frame) *f) {
+INLINE void NAME(prefetch_next_image)(const int writes, const NAME(Lanes) *lanes,
+                                      const real *images, i64 image, const NAME(Frame) *f) {
     const Side *s = lanes->side;
-    if (f->size.y * f->pitch < s->plane.x) return;
+    if (f->size.y * f->pitch < s->plane.x) return; /* The strip is only a part of the plane. */
     const char *at = (const char *)(images + (image + 1) * s->image_step + lanes->offset[0]);
     for (i64 i = 0; i < lanes->count * s->plane.x * REAL_BYTES; i += 64)
         if (writes) __builtin_prefetch(at + i, 1, 2);
@@ -114,7 +114,7 @@ static void NAME(load_tiles)(const void *job, i64 vector, int thread) {
         lanes.side = f.is_flat ? &flat : side;
         if (f.is_flat) {
             NAME(gather)(canvas, &lanes, images, size, s.image, f.corner, f.size.y * f.pitch);
-            if (1) NAME(prefetch_next_image)(0, &lanes, images, s.image, &f);
+            NAME(prefetch_next_image)(0, &lanes, images, s.image, &f);
         } else
             for (i64 y = 0; y < f.size.y; y++)
                 NAME(gather)(canvas + y * f.pitch, &lanes, images, size, s.image,
@@ -161,7 +161,8 @@ static void NAME(store_tiles)(const void *job, i64 vector, int thread) {
                     real *points = NAME(first_point)(j, side, &s, row, y * split.x + x, vector);
                     for (i64 r = 0; r < n; r++)
                         transform(&RUN(points + r * n * step, step, LANES),
-                                  &RUN(rows[r] + x, split.x * LANES, m * split.x * LANES), s.count.x);
+                                  &RUN(rows[r] + x, split.x * LANES, m * split.x * LANES),
+                                  s.count.x);
                 }
                 vec *top = canvas + (row * m * split.y + y) * f.pitch + f.skipped;
                 transform(&RUN(rows[0] + f.first, STRIP_STEP * LANES, LANES),
@@ -170,7 +171,7 @@ static void NAME(store_tiles)(const void *job, i64 vector, int thread) {
         lanes.side = f.is_flat ? &flat : side;
         if (f.is_flat) {
             NAME(scatter)(j->target, &lanes, canvas, s.image, f.corner, f.size.y * f.pitch);
-            if (1) NAME(prefetch_next_image)(1, &lanes, j->target, s.image, &f);
+            NAME(prefetch_next_image)(1, &lanes, j->target, s.image, &f);
         } else
             for (i64 y = 0; y < f.size.y; y++)
                 NAME(scatter)(j->target, &lanes, canvas + y * f.pitch, s.image,
