@@ -43,6 +43,10 @@ class Algorithm(abc.ABC):
         """The relative error against the reference up to which it is trusted."""
         return _TOLERANCE[task.dtype]
 
+    def is_promising(self, task: Task) -> bool:
+        """Whether it deserves checking and timing on images of this size."""
+        return True
+
     @abc.abstractmethod
     def buffers(self, task: Task, size: int) -> Sequence[int] | None:
         """The bytes of each scratch buffer for ``size`` images; None if it cannot run them."""

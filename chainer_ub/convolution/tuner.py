@@ -55,7 +55,8 @@ class Tuner:
         """Empty, unless some of them add up to the batch."""
         remarks, options = [self._engine.remark], []
         for tier in self._engine.tiers(self._task):
-            fitting = {setup: size for each in tier for setup, size in self._fitting(each)}
+            promising = [each for each in tier if each.is_promising(self._task)]
+            fitting = {setup: size for each in promising for setup, size in self._fitting(each)}
             algorithms = list(dict.fromkeys(setup.algorithm for setup in fitting))
             unchecked = [each for each in algorithms if each.name not in self._record.errors]
             if unchecked or self._untimed(list(fitting)):
@@ -87,7 +88,7 @@ class Tuner:
             workspace_bytes(self._task, setup)
             for tier in self._engine.tiers(self._task)
             for each in tier
-            if not self._is_wrong(each)
+            if each.is_promising(self._task) and not self._is_wrong(each)
             for setup in (self._whole(each)[0], *self._banded(each))
         ]
         return min((size for size in sizes if size is not None), default=None)

@@ -110,8 +110,10 @@ class Recorder:
             found = graph.calls(layer.params)
             calls = [call for call in found if layer.block.accepts(call)]
             for call in calls:
-                uses.setdefault(call.node, []).append((layer, call))
-                if self.listener.is_due(layer) and not self._is_sampling:
+                is_due = self.listener.is_due(layer)
+                if is_due or self.listener.keeps_terms:
+                    uses.setdefault(call.node, []).append((layer, call))
+                if is_due and not self._is_sampling:
                     self._needs_sampling = self.sampled_loss is not None
                     with numpy.errstate(all="ignore"):  # The update reports non-finite steps.
                         layer.measure_inputs(call)

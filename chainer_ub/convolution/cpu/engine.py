@@ -21,7 +21,13 @@ from chainer_ub.convolution.cpu.direct import Direct
 from chainer_ub.convolution.cpu.host import describe, host
 from chainer_ub.convolution.cpu.im2col import Im2col, Pointwise
 from chainer_ub.convolution.cpu.layers import CpuLayers
-from chainer_ub.convolution.cpu.tiled import NarrowWinograd, Packed, WideWinograd, Winograd
+from chainer_ub.convolution.cpu.tiled import (
+    MiddleWinograd,
+    NarrowWinograd,
+    Packed,
+    WideWinograd,
+    Winograd,
+)
 from chainer_ub.convolution.engine import Algorithm, Engine
 from chainer_ub.convolution.problem import Array, Operands, Pass, Problem, Task
 from chainer_ub.convolution.reference import Reference
@@ -50,7 +56,8 @@ class CpuEngine(Engine):
         build = "no kernels"
         self.remark = "" if self._kernels else "fell back: the CPU kernels are missing"
         if self._kernels:
-            tuned = Packed, Pointwise, Winograd, NarrowWinograd, WideWinograd, Im2col, Direct
+            tiled = Winograd, NarrowWinograd, MiddleWinograd, WideWinograd
+            tuned = Packed, Pointwise, *tiled, Im2col, Direct
             self._tiers.insert(0, [algorithm(self._kernels) for algorithm in tuned])
             build = f"{isa} kernels {zlib.crc32(Path(str(native.library_path())).read_bytes()):08x}"
         self.key = f"{describe()}; {build}; {threads} threads"

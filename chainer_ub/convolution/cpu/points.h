@@ -1,11 +1,12 @@
 /* The one-dimensional transforms of Winograd's algorithms, on vectors of channels.
  *
- * With n points, they are 0, n/2 - 1 pairs of opposite values, and infinity. The values are exact
- * in binary. For six points, 5/8 and 3/2 round far less than the textbook's 1 and 2. Five points
- * are those six without -3/2. */
+ * With n points, they are 0, n/2 - 1 pairs of opposite values, a lone value if n is odd, and
+ * infinity. The values are exact in binary. For six points, 5/8 and 3/2 round far less than the
+ * textbook's 1 and 2. */
 #define MOST_POINTS 8
 #define PAIRS(n) (n / 2 - 1)
 #define VALUE(n, j) ((real)(n <= 6 ? (j ? 1.5 : 0.625) : j == 0 ? 0.5 : j))
+#define LONE(n) VALUE(n, PAIRS(n))
 #define SQUARE(n, j) (VALUE(n, j) * VALUE(n, j))
 
 INLINE real NAME(power)(real value, const int exponent) {
@@ -41,8 +42,14 @@ INLINE vec NAME(vanish)(const int n, const int spared, const vec *d) {
     return terms[0];
 }
 
-/* A tile of n inputs, to the points. */
+/* A tile of n inputs, to the points. A lone value is a root for every point but its own. */
 INLINE void NAME(spread)(const int n, const int ins, const int outs, const vec *d, vec *t) {
+    vec factored[MOST_POINTS];
+    if (n % 2) {
+        t[n - 2] = NAME(vanish)(n, -1, d + 1);
+        UNROLL for (int i = 0; i < n - 1; i++) factored[i] = d[i + 1] - LONE(n) * d[i];
+        d = factored;
+    }
     t[0] = NAME(vanish)(n, -1, d), t[n - 1] = NAME(vanish)(n, -1, d + 1);
     UNROLL for (int j = 0; j < PAIRS(n); j++) {
         vec odd = NAME(vanish)(n, j, d + 1), even = NAME(vanish)(n, j, d + 2);
@@ -53,11 +60,11 @@ INLINE void NAME(spread)(const int n, const int ins, const int outs, const vec *
 /* A filter, or a tile of the output's gradient, evaluated as a polynomial at the points. */
 INLINE void NAME(evaluate)(const int n, const int ins, const int outs, const vec *y, vec *t) {
     t[0] = y[0], t[n - 1] = y[ins - 1];
-    UNROLL for (int j = 0; j < PAIRS(n); j++) {
+    UNROLL for (int j = 0; j < PAIRS(n) + n % 2; j++) {
         vec sums[2] = {y[0], y[1]};
         UNROLL for (int i = 2; i < ins; i++) sums[i % 2] += NAME(power)(SQUARE(n, j), i / 2) * y[i];
         t[2 * j + 1] = sums[0] + VALUE(n, j) * sums[1];
-        t[2 * j + 2] = sums[0] - VALUE(n, j) * sums[1];
+        if (j < PAIRS(n)) t[2 * j + 2] = sums[0] - VALUE(n, j) * sums[1];
     }
 }
 
@@ -70,26 +77,8 @@ INLINE void NAME(collect)(const int n, const int ins, const int outs, const vec 
             y[i] = j ? y[i] + term : term;
         }
     }
+    UNROLL for (int i = 0; i < outs; i++) if (n % 2) y[i] += NAME(power)(LONE(n), i) * t[n - 2];
     y[0] += t[0], y[outs - 1] += t[n - 1];
-}
-
-/* The lone point is a root of the other points' polynomials, and its own has no such factor. */
-INLINE void NAME(spread_five)(const int n, const int ins, const int outs, const vec *d, vec *t) {
-    vec factored[4];
-    UNROLL for (int i = 0; i < 4; i++) factored[i] = d[i + 1] - VALUE(n, 1) * d[i];
-    NAME(spread)(4, 4, 4, factored, t);
-    t[4] = t[3], t[3] = NAME(vanish)(4, -1, d + 1);
-}
-
-INLINE void NAME(evaluate_five)(const int n, const int ins, const int outs, const vec *y, vec *t) {
-    vec six[6];
-    NAME(evaluate)(6, ins, 6, y, six);
-    UNROLL for (int i = 0; i < 5; i++) t[i] = six[i + i / 4];
-}
-
-INLINE void NAME(collect_five)(const int n, const int ins, const int outs, const vec *t, vec *y) {
-    NAME(collect)(4, 4, outs, (const vec[]){t[0], t[1], t[2], t[4]}, y);
-    UNROLL for (int i = 0; i < outs; i++) y[i] += NAME(power)(VALUE(n, 1), i) * t[3];
 }
 
 /* A transform's values are `step` apart, and the next transform's start `advance` further on. */
@@ -110,24 +99,21 @@ typedef void NAME(Transform)(const NAME(Run) *from, const NAME(Run) *to, i64 cou
             UNROLL for (int i = 0; i < outs; i++) AT(out.start + i * out.step) = made[i];      \
         }                                                                                      \
     }
-#define EACH_SIZE(f) f(6, 2) f(6, 3) f(6, 4) f(6, 5) f(8, 2) f(8, 3) f(8, 4) f(8, 5) f(8, 6) f(8, 7)
+#define EACH_COUNT(f) f(5) f(6) f(7) f(8)
+#define EACH_SIZE(f)                                                    \
+    f(5, 2) f(5, 4) f(6, 2) f(6, 3) f(6, 4) f(6, 5) f(7, 3) f(7, 5)     \
+    f(8, 2) f(8, 3) f(8, 4) f(8, 5) f(8, 6) f(8, 7)
+#define DEFINE_SPREAD(n) TRANSFORM(spread, n, n, n)
 #define DEFINE_PAIR(n, k) TRANSFORM(evaluate, n, k, n) TRANSFORM(collect, n, n, k)
+#define LIST_SPREAD(n) [n][n] = NAME(spread_##n##_##n),
 #define LIST_EVALUATE(n, k) [n][k] = NAME(evaluate_##k##_##n),
 #define LIST_COLLECT(n, k) [n][k] = NAME(collect_##n##_##k),
 
-TRANSFORM(spread, 6, 6, 6)
-TRANSFORM(spread, 8, 8, 8)
+EACH_COUNT(DEFINE_SPREAD)
 EACH_SIZE(DEFINE_PAIR)
-TRANSFORM(spread_five, 5, 5, 5)
-TRANSFORM(evaluate_five, 5, 2, 5)
-TRANSFORM(evaluate_five, 5, 4, 5)
-TRANSFORM(collect_five, 5, 5, 2)
-TRANSFORM(collect_five, 5, 5, 4)
 
 /* By the number of points, and of values on the other side. */
 static NAME(Transform) *const NAME(to_points)[MOST_POINTS + 1][MOST_POINTS + 1] = {
-    EACH_SIZE(LIST_EVALUATE)[6][6] = NAME(spread_6_6), [8][8] = NAME(spread_8_8),
-    [5][5] = NAME(spread_five_5_5), [5][2] = NAME(evaluate_five_2_5),
-    [5][4] = NAME(evaluate_five_4_5)};
+    EACH_SIZE(LIST_EVALUATE) EACH_COUNT(LIST_SPREAD)};
 static NAME(Transform) *const NAME(from_points)[MOST_POINTS + 1][MOST_POINTS + 1] = {
-    EACH_SIZE(LIST_COLLECT)[5][2] = NAME(collect_five_5_2), [5][4] = NAME(collect_five_5_4)};
+    EACH_SIZE(LIST_COLLECT)};

@@ -1,9 +1,5 @@
 """Winograd's algorithms, and 1x1 as their one-point case, on a filter that is packed once a pass.
 
-With ``n`` points an axis and ``r`` taps, a tile of ``n - r + 1`` outputs a side costs ``n * n``
-matrix products. A stride's phases count as channels, which leaves a filter of stride 1 and fewer
-taps: 11x11 at stride 4 is 3x3 on sixteen times the channels.
-
 Backward-data is forward with the filter flipped and transposed. Backward-filter is the adjoint
 of forward: it sums over micro-batches among the points, and transforms back once.
 
@@ -12,15 +8,8 @@ Nothing packed outlives its pass, so a filter that Chainer updates in place cann
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import itertools
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
-
-import numpy
 
 from chainer_ub.convolution.cpu.base import (
     CALL_SECONDS,
@@ -28,182 +17,14 @@ from chainer_ub.convolution.cpu.base import (
     CpuAlgorithm,
     move_seconds,
 )
-from chainer_ub.convolution.cpu.native import Kernels, Pair, address, integers, odd_lines, pairs
+from chainer_ub.convolution.cpu.native import address
+from chainer_ub.convolution.cpu.tiling import additions, busy_share, lay_out, reach_of
 from chainer_ub.convolution.engine import Kernel
-from chainer_ub.convolution.problem import Array, Axis, Pass, Task, ceil_div
+from chainer_ub.convolution.problem import Array, Pass, Task, ceil_div
 
-_STRIP, _MOST_SPLIT = 64, 2  # As in strips.h.
-_CANVAS = 400  # Vectors of a strip of several rows, which then stay in the first cache level.
 _FEWEST_LANES = 4  # Per group. With fewer, the transforms outweigh the products.
 _WORTHWHILE = 0.8  # The share of the multiplications that may remain.
-_BLOCK_BYTES = 2**20
-_MOST_TILES = 1536
-_FEWEST_TILES = 48  # In a block, to repay reading the packed filter; twice that if it is written.
-_COPIED_FILTER_BYTES = 3 * 2**20  # Threads that each sum a larger gradient gain nothing.
-
-
-class _Side(ctypes.Structure):
-    _fields_ = [
-        *integers("channels image_step weight_step start vector_step point_step"),
-        *pairs("plane origin stride phases split"),
-    ]
-
-    @property
-    def lanes(self) -> int:
-        return int(self.channels * self.phases.y * self.phases.x * self.split.y * self.split.x)
-
-
-class _Filter(ctypes.Structure):
-    _fields_ = [
-        *integers("group_weights vector_step point_step group_step"),
-        ("taps", ctypes.POINTER(ctypes.c_int64)),
-        ("idle", ctypes.POINTER(ctypes.c_int64)),
-    ]
-
-
-class _Tiles(ctypes.Structure):
-    _fields_ = [
-        *integers("images groups points tile block shares team parts thread_step"),
-        *pairs("grid strip"),
-        ("source", _Side),
-        ("target", _Side),
-        ("filter", _Filter),
-    ]
-
-
-class _Walk(NamedTuple):
-    """One axis, as a correlation of stride 1 between the phases of x and y."""
-
-    grid: int
-    reach: int
-    x_origin: int
-    y_origin: int
-    first_tap: int
-    tap_step: int
-
-
-def _walk(axis: Axis, kind: Pass) -> _Walk:
-    stride = axis.stride
-    if kind is not Pass.BACKWARD_DATA:
-        return _Walk(axis.out, ceil_div(axis.kernel, stride), -axis.pad, 0, 0, stride)
-
-    def shifted(shift: int) -> _Walk:
-        pad = axis.pad - shift
-        lowest = ceil_div(pad - axis.kernel + 1, stride)
-        reach = (pad + stride - 1) // stride - lowest + 1
-        grid = ceil_div(axis.size + shift, stride)
-        return _Walk(grid, reach, -shift, lowest, pad - lowest * stride, -stride)
-
-    # The second always needs the fewest taps; the first may need no more, on a smaller grid.
-    aligned = shifted(axis.pad % stride)
-    return shifted(0) if shifted(0).reach == aligned.reach and axis.kernel > 1 else aligned
-
-
-def _axes(task: Task) -> tuple[Axis, Axis]:
-    p = task.problem
-    if p.is_pointwise:  # One long row leaves no short ones.
-        return Axis(1, 1, 1), Axis(p.positions, p.positions, 1)
-    return p.rows, p.columns
-
-
-def _taps(task: Task, walks: Sequence[_Walk], phases: Pair, side: int) -> list[int]:
-    """For each phase, each tap's index in the filter, or -1 where it has none."""
-    (down, across), p = walks, task.problem
-    places = (
-        (down.first_tap + y + row * down.tap_step, across.first_tap + x + column * across.tap_step)
-        for y, x, row, column in itertools.product(*map(range, (phases.y, phases.x, side, side)))
-    )
-    height, width = p.rows.kernel, p.columns.kernel
-    return [y * width + x if 0 <= y < height and 0 <= x < width else -1 for y, x in places]
-
-
-def _idle(taps: Sequence[int], points: int, side: int) -> list[int]:
-    """For each point, a bit for each phase whose filter is zero there, unless all are.
-
-    The first point of an axis sees the first tap alone, and the last point the last.
-    """
-    is_tap = numpy.reshape(taps, (-1, side, side)) >= 0
-    seen = [slice(1), *[slice(None)] * (points - 2), slice(-1, None)]
-    busy = (is_tap[:, y, x].any(axis=(1, 2)) for y, x in itertools.product(seen, seen))
-    return [int(~each @ 2 ** numpy.arange(len(each))) if each.any() else 0 for each in busy]
-
-
-def _geometry(task: Task, size: int, points: int, lanes: int) -> _Tiles:
-    p, (rows, columns) = task.problem, _axes(task)
-    down, across = walks = _walk(rows, task.kind), _walk(columns, task.kind)
-    tile = points - max(down.reach, across.reach) + 1
-    job = _Tiles(images=size, groups=p.groups, points=points, tile=tile)
-    job.grid = Pair(ceil_div(down.grid, tile), ceil_div(across.grid, tile))
-    x = _Side(p.group_in, p.in_channels * p.in_positions, p.taps)
-    x.plane, x.origin = Pair(rows.size, columns.size), Pair(down.x_origin, across.x_origin)
-    stride, one = Pair(rows.stride, columns.stride), Pair(1, 1)
-    phases = stride if points > 1 else one
-    splits = points > 1 and p.group_in % lanes == 0 and max(stride.y, stride.x) <= _MOST_SPLIT
-    x.stride, x.phases, x.split = (one, one, stride) if splits else (stride, phases, one)
-    job.strip = Pair(1, job.grid.x)
-    if points > 1:
-        row = tile * x.split.y * x.split.x * (job.grid.x * tile + points - tile)
-        job.strip = Pair(max(1, _CANVAS // row), _STRIP // (tile * x.split.x))
-    y = _Side(p.group_out, p.out_channels * p.positions, p.terms)
-    y.plane, y.origin = Pair(rows.out, columns.out), Pair(down.y_origin, across.y_origin)
-    y.stride = y.phases = y.split = one
-    job.source, job.target = (y, x) if task.kind is Pass.BACKWARD_DATA else (x, y)
-    taps = _taps(task, walks, phases, points - tile + 1)
-    idle = _idle(taps, points, points - tile + 1) if splits else [0] * points**2
-    job.filter = _Filter(p.group_out * p.terms)
-    job.filter.taps, job.filter.idle = ((ctypes.c_int64 * len(a))(*a) for a in (taps, idle))
-    return job
-
-
-def _divide(job: _Tiles, task: Task, threads: int) -> None:
-    """Where it can, each thread takes whole blocks, which then stay in its own cache."""
-    is_gradient = task.kind is Pass.BACKWARD_FILTER
-    tiles = job.images * job.grid.y * job.grid.x
-    tile_bytes = job.points**2 * (job.source.lanes + job.target.lanes) * task.itemsize
-    filter_bytes = job.groups * job.filter.group_step * task.itemsize
-    least = _FEWEST_TILES * (2 if is_gradient else 1)
-    block = min(max(_BLOCK_BYTES // tile_bytes, least), _MOST_TILES)
-    wanted = 1 if job.groups >= 4 * threads else threads // math.gcd(job.groups, threads)
-    is_private = tiles >= wanted * min(block, least) * 3 // 4
-    if is_gradient and wanted > 1 and filter_bytes > _COPIED_FILTER_BYTES:
-        is_private = False
-    job.team = 1 if is_private else threads
-    parts = wanted if is_private else 1
-    blocks = max(1, round(tiles / (block * parts))) * parts
-    unit = 48 if job.points == 1 and tiles > 192 * blocks else 6
-    job.block = min(tiles, ceil_div(tiles, blocks * unit) * unit)
-    blocks = ceil_div(tiles, job.block)
-    job.shares = min(blocks, parts) if is_gradient else blocks
-    job.parts = ceil_div(4 * job.team, job.points**2) if job.team > 1 else 1
-
-
-@functools.lru_cache(maxsize=1024)
-def _job(kernels: Kernels, task: Task, size: int, points: int) -> _Tiles:
-    itemsize, lanes = task.itemsize, kernels.vector_bytes // task.itemsize
-    job = _geometry(task, size, points, lanes)
-    packed = job.filter
-    packed.vector_step = odd_lines(job.source.lanes * lanes, itemsize)
-    packed.point_step = odd_lines(ceil_div(job.target.lanes, lanes) * packed.vector_step, itemsize)
-    packed.group_step = points**2 * packed.point_step
-    _divide(job, task, kernels.threads)
-    for side in (job.source, job.target):
-        side.start = job.thread_step
-        overrun = lanes if points == 1 else 0  # Then gather and scatter work on the points.
-        side.point_step = odd_lines((job.block + overrun) * lanes, itemsize)
-        side.vector_step = odd_lines(points**2 * side.point_step, itemsize)
-        job.thread_step += ceil_div(side.lanes, lanes) * side.vector_step
-    return job
-
-
-def _additions(job: _Tiles) -> int:
-    """How many blocks one call adds to each share's gradient."""
-    return ceil_div(job.images * job.grid.y * job.grid.x, job.block * job.shares)
-
-
-def _busy_share(job: _Tiles) -> float:
-    parts = math.prod(side.split.y * side.split.x for side in (job.source, job.target))
-    idle = sum(bits.bit_count() for bits in job.filter.idle[: job.points**2])
-    return float(1 - idle / (parts * job.points**2))
+_WORTH_ROUNDING = 0.85  # Likewise, of wide tiles against narrow ones.
 
 
 class _Tiled(CpuAlgorithm):
@@ -217,21 +38,21 @@ class _Tiled(CpuAlgorithm):
     def buffers(self, task: Task, size: int) -> Sequence[int] | None:
         if not self._suits(task):
             return None
-        job = _job(self.kernels, task, size, self.points)
+        job = lay_out(self.kernels, task, size, self.points)
         copies = job.shares if task.kind is Pass.BACKWARD_FILTER else 1
-        if task.kind is Pass.BACKWARD_FILTER and _additions(job) > self.most_additions:
+        if task.kind is Pass.BACKWARD_FILTER and additions(job) > self.most_additions:
             return None
         workers = self.kernels.threads if job.team == 1 and job.groups * job.shares > 1 else 1
         sizes = copies * job.groups * job.filter.group_step, workers * job.thread_step
         return [each * task.itemsize for each in sizes]
 
     def model(self, task: Task, size: int) -> tuple[float, float]:
-        job, threads = _job(self.kernels, task, size, self.points), self.kernels.threads
+        job, threads = lay_out(self.kernels, task, size, self.points), self.kernels.threads
         lanes = self.kernels.vector_bytes // task.itemsize
         sources, targets = (ceil_div(s.lanes, lanes) * lanes for s in (job.source, job.target))
         tiles = size * job.grid.y * job.grid.x
         packed = job.groups * job.filter.group_step
-        each = job.source.lanes * targets * MULTIPLY_ADD_SECONDS * _busy_share(job)
+        each = job.source.lanes * targets * MULTIPLY_ADD_SECONDS * busy_share(job)
         each += (sources + targets) * 2.5e-10
         seconds = job.groups * tiles * self.points**2 * each
         seconds += ceil_div(tiles, job.block) * packed * 1e-10
@@ -248,12 +69,12 @@ class _Tiled(CpuAlgorithm):
         buffers: Sequence[Array],
         accumulate: bool,
     ) -> Iterator[Kernel]:
-        job, bind = _job(self.kernels, task, size, self.points), self.kernels.bind
+        job, bind = lay_out(self.kernels, task, size, self.points), self.kernels.bind
         packed, scratch, weights, offset = map(address, (*buffers, w, bias))
         if task.kind is Pass.BACKWARD_FILTER:
             add = bind("tiled_gradient", task.itemsize, job)
             unpack = bind("unpack_gradient", task.itemsize, job)
-            calls, most_calls = 0, self.most_additions // _additions(job)
+            calls, most_calls = 0, self.most_additions // additions(job)
 
             def backward_filter(x: Array, y: Array) -> None:
                 nonlocal calls, accumulate
@@ -286,12 +107,12 @@ class Packed(_Tiled):
 class Winograd(_Tiled):
     name = "winograd"
     points = 6
-    taps = range(2, 6)
+    taps: Sequence[int] = 2, 3, 4, 5
     """A side, in each phase."""
 
     def _suits(self, task: Task) -> bool:
         p = task.problem
-        reach = max(_walk(axis, task.kind).reach for axis in (p.rows, p.columns))
+        reach = reach_of(task)
         phases, tile = p.rows.stride * p.columns.stride, self.points - reach + 1
         return (
             reach in self.taps
@@ -306,17 +127,33 @@ class NarrowWinograd(Winograd):
 
     name = "winograd5"
     points = 5
-    taps = range(2, 3)
+    taps = (2,)
 
 
 class WideWinograd(Winograd):
-    """Larger tiles. They round four times as much, which only four taps or more repay."""
+    """Larger tiles. They round four times as much."""
 
     name = "winograd8"
     points = 8
-    taps = range(4, 8)
+    taps: Sequence[int] = 2, 4, 5, 6, 7
     most_additions = 192
     is_speculative = True
 
     def tolerance(self, task: Task) -> float:
         return 0.7 * super().tolerance(task)  # A real pass has longer sums than the probe.
+
+    def is_promising(self, task: Task) -> bool:
+        """Below four taps, only where these tiles fit the image much better than narrower ones."""
+        if not self._suits(task) or reach_of(task) > 3:
+            return True
+        own, narrow = (lay_out(self.kernels, task, 1, n) for n in (self.points, reach_of(task) + 3))
+        work = [j.grid.y * j.grid.x * j.points**2 * busy_share(j) for j in (own, narrow)]
+        return bool(work[0] <= _WORTH_ROUNDING * work[1])
+
+
+class MiddleWinograd(WideWinograd):
+    """Tiles of five for three taps. They cover 13 to 15 pixels with a quarter less work."""
+
+    name = "winograd7"
+    points = 7
+    taps = (3,)

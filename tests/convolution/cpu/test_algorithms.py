@@ -39,7 +39,8 @@ SHAPES = {
     "packed": problems(kernels=[1], least=4),
     "winograd": winograd_problems("winograd", [2, 3, 3, 4, 5]),
     "winograd5": winograd_problems("winograd5", [2]),
-    "winograd8": winograd_problems("winograd8", [4, 5, 6, 7]),
+    "winograd7": winograd_problems("winograd7", [3]),
+    "winograd8": winograd_problems("winograd8", [2, 4, 5, 6, 7]),
     "im2col": problems(),
     "direct": problems(),
     "reference": problems(),
@@ -75,7 +76,14 @@ def test_strides_on_whole_vectors_of_channels(kind, isa, data):
     """These pick their phases from whole rows, and skip the points where a phase is zero."""
     engine = CpuEngine(isa, threads=data.draw(st.sampled_from([1, 2, 6])))
     name, kernels = data.draw(
-        st.sampled_from([("winograd5", [3, 4]), ("winograd", [3, 5, 7]), ("winograd8", [7, 9])])
+        st.sampled_from(
+            [
+                ("winograd5", [3, 4]),
+                ("winograd", [3, 5, 7]),
+                ("winograd7", [5, 6]),
+                ("winograd8", [3, 7, 9]),
+            ]
+        )
     )
     problem = data.draw(problems([1, *kernels, *kernels], [1, 2, 2, 2], dilates=[1], least=4))
     problem = problem._replace(in_channels=problem.groups * data.draw(st.sampled_from([16, 48])))
@@ -99,6 +107,8 @@ def test_strides_on_whole_vectors_of_channels(kind, isa, data):
         ("winograd", square(3, 16, 99, 11, stride=4), 3, 1),
         ("winograd5", square(64, 128, 7, 3, stride=2, pad=1), 50, 2),
         ("winograd5", square(144, 64, 28, 3, stride=2, pad=1), 5, 2),
+        ("winograd7", square(256, 96, 14, 3, pad=1), 16, 2),
+        ("winograd8", square(32, 64, 14, 3, stride=2, pad=1), 50, 2),
         ("winograd8", square(96, 64, 27, 5, pad=2), 8, 2),
         ("winograd8", square(3, 16, 150, 7, stride=2, pad=3), 3, 1),
     ],
@@ -109,9 +119,35 @@ def test_long_sums_and_large_filters(name, problem, size, repeats, kind):
     check(engine, name, problem, kind, "float32", size, repeats)
 
 
-def test_the_widest_tiles_stay_accurate_over_a_large_batch():
-    engine, problem = CpuEngine(native.instruction_sets()[-1], 1), square(4, 4, 8, 5, pad=2)
-    check(engine, "winograd8", problem, Pass.BACKWARD_FILTER, "float32", size=1, repeats=4000)
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("winograd8", square(4, 4, 8, 5, pad=2)),
+        ("winograd8", square(4, 4, 14, 3, stride=2, pad=1)),
+        ("winograd7", square(4, 4, 10, 3, pad=1)),
+    ],
+    ids=str,
+)
+def test_the_widest_tiles_stay_accurate_over_a_large_batch(name, problem):
+    engine = CpuEngine(native.instruction_sets()[-1], 1)
+    check(engine, name, problem, Pass.BACKWARD_FILTER, "float32", size=1, repeats=4000)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "stride", "sizes"),
+    [
+        ("winograd7", 3, 1, [14]),
+        ("winograd8", 3, 2, [14, 28]),
+        ("winograd8", 5, 1, [8, 14, 28, 56]),
+    ],
+)
+def test_wide_tiles_are_tried_where_they_save_work(name, kernel, stride, sizes):
+    def is_tried(size):
+        problem = square(32, 32, size, kernel, stride=stride, pad=kernel // 2)
+        task = Task(problem, Pass.FORWARD, "float32")
+        return CpuEngine("baseline", 1).algorithm(task, name).is_promising(task)
+
+    assert list(filter(is_tried, [8, 14, 28, 56])) == sizes
 
 
 @pytest.mark.parametrize("isa", native.instruction_sets())
