@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 
 import pytest
-from ranks import mpiexec
+from ranks import launcher, mpiexec
 
 from chainer_ub.convolution.database import Database, Timing
 
@@ -82,7 +82,7 @@ except KeyboardInterrupt:
 
 def press_ctrl_c(script):
     """Interrupts mpiexec once both ranks have printed ``ready``, and returns the job's output."""
-    command, output = [Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable], ""
+    command, output = [*launcher(2), sys.executable], ""
     with subprocess.Popen(
         [*command, "-c", PRELUDE + script],
         stdout=subprocess.PIPE,
@@ -90,11 +90,11 @@ def press_ctrl_c(script):
         text=True,
         cwd=Path(__file__).parent,
         env={**os.environ, "OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "40"},
-    ) as launcher:
-        while output.count("ready") < 2 and (line := launcher.stdout.readline()):
+    ) as job:
+        while output.count("ready") < 2 and (line := job.stdout.readline()):
             output += line
-        launcher.send_signal(signal.SIGINT)
-        output += launcher.stdout.read()
+        job.send_signal(signal.SIGINT)
+        output += job.stdout.read()
     assert "TIMED OUT" not in output, output
     return output
 
