@@ -4,7 +4,7 @@
 
 A contender may override its settings, as in `layers:alpha=0.002,batch=64`, which is how they were
 tuned. The learning rate rises over the fraction `warm` of `images`, falls in a line to a twentieth
-over the rest, and stays there. `--constant` has the best settings for a rate that never changes.
+over the rest, and stays there. `--constant` has settings for a rate that never changes.
 
 With one seed, all start from the same weights and see the same images in the same order. The
 accuracy is checked after every 1,280 images, once a sample of the test set comes near the target.
