@@ -208,7 +208,6 @@ def main() -> None:
     # Whatever the flags, this shares the cores among the ranks, and an error ends the job.
     world = ub.create_communicator("exact")
     chainer.global_config.cudnn_deterministic = args.deterministic
-    chainer.global_config.ub_show_tuning &= world.rank == 0
     try:
         source = data.find(args.data) if world.rank == 0 else None
     except ValueError as error:

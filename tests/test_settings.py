@@ -2,6 +2,7 @@ import os
 
 import numpy
 import pytest
+from ranks import mpiexec
 from support import random, run_python, settings
 
 import chainer_ub as ub
@@ -55,3 +56,15 @@ def test_environment_variables():
     )
     env = {**os.environ, **{f"CHAINER_UB_{name}": value for name, value in variables.items()}}
     assert run_python("-c", code, env=env).stdout == "8388608 undivided lots True\n"
+
+
+@pytest.mark.parametrize(("typed", "reports"), [("", 1), ("yes", 2), ("no", 0)])
+def test_only_the_first_rank_reports_tuning_unless_told(typed, reports):
+    code = (
+        "import os, numpy, chainer_ub as ub\n"
+        "os.environ['CHAINER_UB_CACHE'] += str(os.getpid())  # So that each rank must tune.\n"
+        "ub.links.Convolution2D(8, 8, 3)(numpy.ones((8, 8, 32, 32), 'f'))"
+    )
+    run = mpiexec(2, "-c", code, CHAINER_UB_SHOW_TUNING=typed)
+    assert run.returncode == 0, run.stderr
+    assert run.stderr.count("chainer_ub: tuning") == reports
