@@ -8,6 +8,7 @@ from typing import Any
 import chainer
 import numpy
 
+from chainer_ub import _settings
 from chainer_ub.convolution import planner, runtime
 from chainer_ub.convolution.problem import Operands
 from chainer_ub.convolution.runtime import Call
@@ -48,6 +49,10 @@ def deal(needs: Sequence[dict[tuple[str, str], int]]) -> dict[tuple[str, str], i
 
 def _tune_calls(model: chainer.Link, inputs: Sequence[Any], comm: Any) -> list[Call]:
     with failing_together(comm):
+        shown = _settings.read(chainer.config, "ub_show_tuning")
+    # Each rank measures other layers, so the first one's report alone would be a part.
+    shown = any(gather(comm, shown))
+    with failing_together(comm), chainer.using_config("ub_show_tuning", shown):
         calls = trace(model, inputs)
     needs = {_family(call): _work(call) for call in calls}
     owners, rank = deal(gather(comm, needs)), 0 if comm is None else comm.rank

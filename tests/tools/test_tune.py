@@ -113,6 +113,20 @@ finish([mine, len(timed), ub.explain()])
     assert later == (0, 0, 0) and len(set(plans)) == 1
 
 
+@pytest.mark.parametrize("call", ["tune(", "divide_batch(8, "])
+@pytest.mark.parametrize("shown", [True, False])
+def test_ranks_that_share_the_work_report_it_together(call, shown):
+    code = f"""
+from chainer_ub.convolution import tuner
+reported, announce = [], tuner.announce
+tuner.announce = lambda what, shown: reported.append(shown) or announce(what, shown)
+chainer.global_config.ub_show_tuning &= {shown}
+ub.{call}model, x, comm=comm)
+finish(sorted(set(reported)))
+"""
+    assert on_ranks(code, 2) == [[shown]] * 2
+
+
 def test_a_slower_device_gets_fewer_images():
     code = """
 from chainer_ub.convolution.cpu.engine import current_engine
