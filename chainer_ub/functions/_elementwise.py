@@ -10,8 +10,8 @@ from chainer.functions.activation import relu as stock
 from chainer.functions.math import basic_math
 
 from chainer_ub._arrays import Array
-from chainer_ub.functions._fused import FusedNode, kernels_for
-from chainer_ub.ops.elementwise import elementwise
+from chainer_ub.functions._fused import FusedNode, Op, kernels_for
+from chainer_ub.ops.elementwise import CHECK, elementwise
 
 
 class _Elementwise(FusedNode):
@@ -53,3 +53,6 @@ def relu(x: Any) -> chainer.Variable:
     array([0., 2.], dtype=float32)
     """
     return ReLU().apply((x,))[0]
+
+
+OPS = {"relu": Op([ReLU], CHECK), "add": Op([Add], CHECK)}

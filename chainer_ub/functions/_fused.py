@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 from chainer.backends import cuda
@@ -15,6 +15,15 @@ from chainer_ub.native import kernels
 from chainer_ub.native.errors import Refusal
 from chainer_ub.native.gpu import gpu_at
 from chainer_ub.ops.base import Check, Device
+
+
+class Op(NamedTuple):
+    """A row of the table of ops."""
+
+    nodes: list[type[QuickChecks]]
+    """The last base of each is the node that it replaces."""
+    check: Check | None
+    """None for a convolution, whose algorithms the tuner checks."""
 
 
 class FusedNode(QuickChecks):

@@ -15,9 +15,9 @@ from chainer.functions.connection import linear as stock
 
 from chainer_ub._arrays import Array
 from chainer_ub._chainer.layers import weight_type
-from chainer_ub.functions._fused import FusedNode, kernels_for
+from chainer_ub.functions._fused import FusedNode, Op, kernels_for
 from chainer_ub.native.errors import Refusal
-from chainer_ub.ops.products import product
+from chainer_ub.ops.products import CHECK, product
 
 _FEWEST_MULTIPLICATIONS = 2**18  # Up to here, OpenBLAS uses one thread anyway.
 
@@ -53,3 +53,6 @@ class LinearGradData(_Product, stock.LinearGradData):
 class LinearGradWeight(_Product, stock.LinearGradWeight):
     def fused(self, inputs: Sequence[Array]) -> tuple[Array]:
         return (self.multiply(inputs[1].T, inputs[0]).astype(weight_type(self), copy=False),)
+
+
+OPS = {"linear": Op([LinearFunction, LinearGradData, LinearGradWeight], CHECK)}

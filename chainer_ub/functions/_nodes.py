@@ -24,6 +24,7 @@ from chainer_ub.convolution.engine import Engine
 from chainer_ub.convolution.problem import Array, Axis, Operands, Pass, Problem
 from chainer_ub.functions._checks import on_one_device, whole_numbers
 from chainer_ub.functions._context import Context, cudnn_mode, memory_pool
+from chainer_ub.functions._fused import Op
 from chainer_ub.native import memory
 
 _X, _W, _Y = Pass.BACKWARD_DATA, Pass.BACKWARD_FILTER, Pass.FORWARD
@@ -198,3 +199,9 @@ class Deconvolution2DFunction(LayerNode, deconvolution_2d.Deconvolution2DFunctio
     def _sizes(self, x: Array, w: Array) -> tuple[Sequence[int], Sequence[int]]:
         settle_outsize(self, x, w)
         return whole_numbers("outsize", (self.outh, self.outw), 0), x.shape[2:]
+
+
+OPS = {
+    "convolution_2d": Op([Convolution2DFunction], None),
+    "deconvolution_2d": Op([Deconvolution2DFunction], None),
+}

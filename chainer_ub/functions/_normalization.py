@@ -14,7 +14,7 @@ from chainer_ub._arrays import Array
 from chainer_ub._chainer.layers import QuickChecks, normalize_by, settle_axes
 from chainer_ub.functions._checks import on_one_device
 from chainer_ub.functions._context import recycling
-from chainer_ub.functions._fused import FusedNode, device_for
+from chainer_ub.functions._fused import FusedNode, Op, device_for
 from chainer_ub.native.errors import Refusal
 from chainer_ub.ops.normalization import CHECK, normalize, normalize_fixed, normalize_gradient
 
@@ -133,3 +133,9 @@ def batch_normalization(x: Any, gamma: Any, beta: Any, **kwargs: Any) -> chainer
         train="train argument is not supported anymore. Use chainer.using_config",
     )
     return BatchNormalization(*options).apply((x, gamma, beta))[0]
+
+
+OPS = {
+    "batch_normalization": Op([BatchNormalization], CHECK),
+    "fixed_batch_normalization": Op([FixedBatchNormalization], CHECK),
+}

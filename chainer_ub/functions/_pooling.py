@@ -14,7 +14,7 @@ from chainer.utils import conv
 from chainer_ub._arrays import Array, Shape
 from chainer_ub._chainer.layers import record_pooling
 from chainer_ub.functions._checks import whole_numbers
-from chainer_ub.functions._fused import FusedNode, device_for
+from chainer_ub.functions._fused import FusedNode, Op, device_for
 from chainer_ub.native.errors import Refusal
 from chainer_ub.ops.base import Device
 from chainer_ub.ops.pooling import CHECK, Window, max_pool, max_pool_gradient
@@ -107,3 +107,6 @@ def max_pooling_2d(
     node = MaxPoolingND(2, ksize, stride, pad, cover_all, return_indices)
     (y,) = node.apply((x,))
     return (y, node.indexes) if return_indices else y
+
+
+OPS = {"max_pooling_2d": Op([MaxPoolingND], CHECK)}

@@ -1,9 +1,9 @@
 """Every row of the table of ops, under ``patch``, against stock Chainer in float64."""
 
 import re
+import runpy
 
 import chainer
-import chainer.functions as F
 import pytest
 import threadpoolctl
 from support import ROOT, assert_close, random, value_and_gradients
@@ -14,18 +14,12 @@ from chainer_ub.native import kernels as native
 from chainer_ub.native.kernels import Kernels, instruction_sets
 from chainer_ub.ops.base import TOLERANCE
 
-IMAGES = 4, 8, 32, 33  # Large enough that no op leaves it to Chainer.
 EXAMPLES = {
-    "convolution_2d": ([IMAGES, (4, 8, 3, 3), (4,)], {"pad": 1}),
-    "deconvolution_2d": ([IMAGES, (8, 4, 2, 2), (4,)], {"stride": 2}),
-    "batch_normalization": ([IMAGES, (8,), (8,)], {}),
-    "fixed_batch_normalization": ([IMAGES, *[(8,)] * 4], {"eps": 9}),  # Var may be negative.
-    "max_pooling_2d": ([IMAGES], {"ksize": 3, "stride": 2}),
-    "relu": ([IMAGES], {}),
-    "add": ([IMAGES, IMAGES], {}),
-    "linear": ([(32, 300), (40, 300), (40,)], {}),
+    name: example
+    for path in (ROOT / "tests/functions/examples").glob("*.py")
+    for name, example in runpy.run_path(str(path))["EXAMPLES"].items()
 }
-"""The inputs' shapes and the options. A new op needs a row here."""
+"""Each op's function, and the shapes of inputs that it does not leave to Chainer."""
 
 
 class KernelsByNode(chainer.FunctionHook):
@@ -48,11 +42,11 @@ class KernelsByNode(chainer.FunctionHook):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("name", OPS)
 def test_its_kernels_run_and_match_stock(monkeypatch, name, dtype):
-    (shapes, options), function = EXAMPLES[name], getattr(F, name)
+    function, *shapes = EXAMPLES[name]
     arrays = [random(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
-    expected = value_and_gradients(function, arrays, "float64", **options)
+    expected = value_and_gradients(function, arrays, "float64")
     with ub.patch(), threadpoolctl.threadpool_limits(2), KernelsByNode(monkeypatch) as seen:
-        actual = value_and_gradients(function, arrays, **options)
+        actual = value_and_gradients(function, arrays)
     assert all(seen.nodes.get(node) for node in OPS[name].nodes)
     assert all(calls for node, calls in seen.nodes.items() if "chainer_ub." in node.__module__)
     for ours, stock in zip(actual, expected, strict=True):
