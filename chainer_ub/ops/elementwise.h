@@ -1,5 +1,7 @@
 /* ReLU, its gradient, and the sums that join a residual network's branches. */
 
+#include "exponential.h"
+
 #define ELEMENT_RUN (65536 / REAL_BYTES)
 
 typedef struct { i64 size; const real *a, *b; real *out; } NAME(ElementJob);
