@@ -31,6 +31,8 @@ class FusedNode(QuickChecks):
 
     fewest_values = 0
     """Below so many in the first input, Chainer's code has less to do before it starts."""
+    refusal: str | None = None
+    """Why the forward pass was left to Chainer, if it was."""
 
     def fused(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
         raise NotImplementedError
@@ -40,8 +42,9 @@ class FusedNode(QuickChecks):
             if inputs[0].size >= self.fewest_values:
                 with recycling(inputs[0]):
                     return self.fused(inputs)
-        except Refusal:
-            pass  # Chainer's errors should not seem to follow from it.
+            self.refusal = "the input is small"
+        except Refusal as reason:
+            self.refusal = str(reason)  # Chainer's errors should not seem to follow from it.
         return super().forward(inputs)
 
 
