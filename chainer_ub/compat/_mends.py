@@ -14,6 +14,7 @@ from chainer_ub.compat import (
     _iterators,
     _loss_scale,
     _normalization,
+    _onnx,
     _rule_state,
     _sums,
     _workers,
@@ -369,4 +370,5 @@ MENDS = {
         after=_float16.mend(_float16.has_wide_window, "average_pooling_nd"),
     ),
     "chainer.functions.pooling.roi_average_pooling_2d": _wide(always, "roi_average_pooling_2d"),
+    **_onnx.MENDS,
 }
