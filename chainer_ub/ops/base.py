@@ -12,6 +12,7 @@ from chainer_ub._arrays import Array, to_host
 from chainer_ub.native.errors import Refusal, warn
 from chainer_ub.native.gpu import Gpu
 from chainer_ub.native.kernels import Kernels
+from chainer_ub.ops.copies import contiguous
 
 Device = Kernels | Gpu
 Pairs = Iterable[tuple[Array, Array]]
@@ -27,7 +28,7 @@ def dense(*arrays: Array) -> list[Array]:
     widest = max(array.itemsize for array in arrays)
     if widest > 8:
         raise Refusal("the kernels compute in float64 at most")
-    copies = [numpy.ascontiguousarray(array, KERNEL_TYPES[widest > 4]) for array in arrays]
+    copies = [contiguous(array, KERNEL_TYPES[widest > 4]) for array in arrays]
     return [array if array.flags.aligned else array.copy() for array in copies]
 
 

@@ -96,3 +96,5 @@ EXPORT void NAME(max_pool_gradient)(int threads, const Pooling *p, real *gx, rea
     NAME(PoolJob) job = {p, gx, gy, winners};
     ub_parallel(threads, p->planes, NAME(pool_gradient_task), &job);
 }
+
+#include "copies.h"
