@@ -33,7 +33,8 @@ class Event:
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name = owner, name
-        self._subscribers: set[Subscriber] = set()
+        self._subscribers: list[Subscriber] = []
+        self._original: Any = None
         self._proceed: Any = None
         self._thread = _ThisThread()
 
@@ -45,15 +46,21 @@ class Event:
 
         with _installing:
             if self._proceed is None:
-                self._proceed = getattr(self._owner, self._name)
+                self._original = self._proceed = getattr(self._owner, self._name)
                 setattr(self._owner, self._name, functools.wraps(self._proceed)(announce))
 
-    def everywhere(self, subscriber: Subscriber) -> None:
-        """In every thread, from now on. To subscribe again changes nothing."""
+    def everywhere(self, subscriber: Subscriber, last: bool = False) -> None:
+        """In every thread, from now on. To subscribe again changes nothing.
+
+        One that may do Chainer's work itself, and not proceed, has to be ``last``.
+        """
         self._install()
         if subscriber not in self._subscribers:
-            self._subscribers.add(subscriber)
-            self._proceed = functools.partial(subscriber, self._proceed)
+            self._subscribers.insert(0 if last else len(self._subscribers), subscriber)
+            proceed = self._original
+            for each in self._subscribers:
+                proceed = functools.partial(each, proceed)
+            self._proceed = proceed
 
     def in_this_thread(self, subscriber: Subscriber) -> AbstractContextManager[None]:
         """Inside the block, and in place of an enclosing block's subscriber."""

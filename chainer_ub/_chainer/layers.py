@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -17,6 +18,12 @@ _passed: set[tuple[Any, ...]] = set()
 
 class QuickChecks(chainer.FunctionNode):
     """Runs Chainer's type checks once for each kind of call. They cost as much as a tiny layer."""
+
+    defers = False
+    """Whether ``quick.apply`` calls ``prepare_to_defer``, when it records the graph."""
+
+    def prepare_to_defer(self, inputs: Sequence[chainer.Variable]) -> None:
+        """The coming ``forward`` may return a ``Deferred``."""
 
     def check_options(self) -> None:
         """Raises for options that would break the type checks. It is called before ``apply``."""
@@ -34,9 +41,35 @@ class QuickChecks(chainer.FunctionNode):
         call = type(self), self.checked_options(), self._input_layouts, *inputs
         if call not in _passed:
             super()._check_data_type_forward(arrays)
-            if len(_passed) >= _REMEMBERED:
-                _passed.clear()
-            _passed.add(call)
+            _remember(call)
+
+
+def _remember(call: tuple[Any, ...]) -> None:
+    if len(_passed) >= _REMEMBERED:
+        _passed.clear()
+    _passed.add(call)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (bool, int, float, str)
+
+
+def check_stock_types(node: chainer.FunctionNode, arrays: Sequence[Array]) -> None:
+    """Once for each kind of call, if the node is Chainer's and holds nothing but plain values."""
+    kind = type(node)
+    if kind.check_type_forward is chainer.FunctionNode.check_type_forward:
+        return
+    options = tuple(vars(node).items())
+    call = kind, options, *[(array.shape, array.dtype) for array in arrays]
+    with contextlib.suppress(TypeError):  # An option has no hash.
+        if call in _passed:
+            return
+    node._check_data_type_forward(arrays)
+    is_stock = kind.__module__.startswith("chainer.")
+    if is_stock and _is_plain(after := tuple(vars(node).items())) and after == options:
+        _remember(call)
 
 
 def initialize_weights(link: chainer.Link, in_channels: int) -> None:

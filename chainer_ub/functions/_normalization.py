@@ -12,10 +12,12 @@ from chainer.utils import argument
 
 from chainer_ub._arrays import Array
 from chainer_ub._chainer.layers import QuickChecks, normalize_by, settle_axes
+from chainer_ub.functions._activated import Gradient, Habit, Output
 from chainer_ub.functions._checks import on_one_device
 from chainer_ub.functions._context import recycling
 from chainer_ub.functions._fused import FusedNode, Op, device_for
 from chainer_ub.native.errors import Refusal
+from chainer_ub.ops.base import KERNEL_TYPES
 from chainer_ub.ops.normalization import CHECK, normalize, normalize_fixed, normalize_gradient
 
 
@@ -34,12 +36,16 @@ def _folded(x: Array, expander: Sequence[slice | None], *vectors: Array) -> list
 
 
 def _gradients(
-    x: Array, gy: Array, expander: Any, given: Sequence[Array], eps: float, fixed: bool
+    x: Array, gy: Any, expander: Any, given: Sequence[Array], eps: float, fixed: bool
 ) -> tuple[Array, Array, Array]:
     """Of x, gamma and beta. ``given`` is gamma, the mean and inv_std."""
     images, *vectors = _folded(x, expander, *given)
-    gy, gamma = gy.reshape(images.shape), given[0]
-    gx, *sums = normalize_gradient(device_for(x, CHECK), images, gy, vectors, eps, fixed)
+    gamma, device, activation = given[0], device_for(x, CHECK), None
+    if isinstance(gy, Gradient):
+        vectors += gy.follower.normalized.scale, gy.follower.normalized.shift
+        gy, activation = gy.gz, gy.follower.activation
+    gy = gy.reshape(images.shape)
+    gx, *sums = normalize_gradient(device, images, gy, vectors, eps, fixed, activation)
     ggamma, gbeta = (each.astype(gamma.dtype, copy=False).reshape(gamma.shape) for each in sums)
     return gx.reshape(x.shape), ggamma, gbeta
 
@@ -47,15 +53,19 @@ def _gradients(
 class _Fused(stock.GeneralBatchNormalizationImpl):
     """The arithmetic that Chainer's node and its gradient call. Theirs runs what is refused."""
 
+    def __init__(self, habit: Habit | None) -> None:
+        self.habit = habit
+
     def forward(self, **given: Any) -> tuple[Any, ...]:
         x, gamma, decay = given["x"], given["gamma"], given["decay"]
+        activation = self.habit and self.habit.activation
         try:
-            images, scale, shift = _folded(x, given["expander"], gamma, given["beta"])
+            arrays = _folded(x, given["expander"], gamma, given["beta"])
             with recycling(x):
-                y, *statistics = normalize(device_for(x, CHECK), images, scale, shift, given["eps"])
+                y, found = normalize(device_for(x, CHECK), *arrays, given["eps"], activation)
         except Refusal:
             return tuple(super().forward(**given))
-        mean, var, inv_std = (each.reshape(gamma.shape) for each in statistics)
+        mean, var, inv_std = (each.reshape(gamma.shape) for each in found[1:4])
         running_mean, running_var = given["running_mean"], given["running_var"]
         if running_mean is not None:
             count = x.size // gamma.size
@@ -66,7 +76,8 @@ class _Fused(stock.GeneralBatchNormalizationImpl):
         kept = mean, var, inv_std
         if x.itemsize == gamma.itemsize == 2:  # The second derivatives mix them with x.
             kept = tuple(each.astype(x.dtype) for each in kept)
-        return y.reshape(x.shape), given["x_layout"], running_mean, running_var, *kept, None
+        y = Output(found, x.shape, self.habit, y) if activation else y.reshape(x.shape)
+        return y, given["x_layout"], running_mean, running_var, *kept, None
 
     def backward(self, *arguments: Any) -> tuple[Any, ...]:
         _, gamma, gy, x, layout, _, expander, mean, inv_std, eps, _, _ = arguments
@@ -79,12 +90,23 @@ class _Fused(stock.GeneralBatchNormalizationImpl):
 
 
 class BatchNormalization(QuickChecks, stock.BatchNormalization):
+    defers = True
+    habit: Habit | None = None
+
+    def prepare_to_defer(self, inputs: Sequence[chainer.Variable]) -> None:
+        x, gamma, _ = inputs
+        # A deferred output reads x later, so x must not be memory that the script fills again.
+        is_fresh = isinstance(x.creator_node, QuickChecks) and x.array.base is None
+        is_as_it_is = x.array.flags.carray and x.dtype == gamma.dtype and x.dtype in KERNEL_TYPES
+        if is_fresh and is_as_it_is and isinstance(gamma, chainer.Parameter):
+            self.habit = vars(gamma.node).setdefault("ub_habit", Habit())
+
     def checked_options(self) -> Any:
         return self.axis and tuple(self.axis)
 
     def forward(self, inputs: Sequence[Array]) -> Any:
         # Each node gets its own, since Chainer's code keeps the batch's size in it for backward.
-        normalize_by(self, lambda node, inputs: _Fused())
+        normalize_by(self, lambda node, inputs: _Fused(node.habit))
         return super().forward(inputs)
 
 

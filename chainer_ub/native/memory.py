@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from ctypes import c_void_p, py_object
 from typing import Any
 
@@ -32,17 +31,20 @@ def _switch() -> tuple[Callable[[Any], Any], Any, Any]:
     return ctypes.PYFUNCTYPE(py_object, py_object)(table[_SET_HANDLER]), default, ours
 
 
-@contextmanager
-def recycling() -> Iterator[None]:
-    """Large arrays that this thread makes inside come from the pool, and go back to it."""
-    set_handler, default, ours = _switch()
-    before = set_handler(ours)
-    try:
-        if before is not default:  # Somebody else's allocator is there for a reason.
-            set_handler(before)
-        yield
-    finally:
-        set_handler(before)
+class recycling:
+    """Large arrays that this thread makes inside come from the pool, and go back to it.
+
+    It encloses every fused pass, where a generator would cost too much.
+    """
+
+    def __enter__(self) -> None:
+        set_handler, default, ours = _switch()
+        self._before = set_handler(ours)
+        if self._before is not default and self._before is not ours:
+            set_handler(self._before)  # Somebody else's allocator is there for a reason.
+
+    def __exit__(self, *error: object) -> None:
+        _switch()[0](self._before)
 
 
 def trim() -> None:

@@ -167,3 +167,20 @@ def test_patch_reaches_other_threads_and_a_later_backward():
         thread.join()
     F.sum(outputs[0]).backward()
     assert [str(entry.task.kind) for entry in entries()] == ["forward", "backward-filter"]
+
+
+def test_a_patch_can_be_left_on_and_says_when_it_is_not():
+    def is_on():
+        y = chainer.functions.relu(chainer.Variable(numpy.ones(2)))
+        return type(y.creator).__module__.startswith("chainer_ub.")
+
+    with pytest.warns(UserWarning, match=r"does nothing.*start\(\)"):
+        assert "off" in repr(ub.patch())
+    patched = ub.patch().start()
+    try:
+        assert is_on()
+    finally:
+        patched.stop()
+    assert not is_on() and ub.patch()(is_on)()
+    with pytest.raises(RuntimeError, match="not been started"):
+        patched.stop()

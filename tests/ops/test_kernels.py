@@ -39,7 +39,7 @@ def test_normalization(outer, channels, inner, dtype, threads):
         *value_and_gradients(F.fixed_batch_normalization, (x, *fixed), "d", eps=0.25)[:4],
     ]
     for kernels in (Kernels("ops", isa, threads) for isa in instruction_sets()):
-        y, own_mean, own_var, own_inv_std = normalize(kernels, x, gamma, beta, 0.25)
+        y, (_, own_mean, own_var, own_inv_std, _, _) = normalize(kernels, x, gamma, beta, 0.25)
         actual = [own_var, y]
         actual += normalize_gradient(kernels, x, gy, (gamma, own_mean, own_inv_std), 0.25, False)
         actual.append(normalize_fixed(kernels, x, fixed, 0.25))
@@ -53,7 +53,7 @@ def test_normalization(outer, channels, inner, dtype, threads):
 def test_a_mean_far_from_zero_leaves_the_variance_exact(isa, inner):
     x = random(16, 4, inner) + numpy.array([0, 30, 1e4, 0], "f")[:, None]
     x[:, 3] = 1e20  # Its square overflows.
-    _, mean, var, _ = normalize(Kernels("ops", isa, 1), x, *numpy.ones((2, 4), "f"), 1e-5)
+    _, (_, mean, var, *_) = normalize(Kernels("ops", isa, 1), x, *numpy.ones((2, 4), "f"), 1e-5)
     numpy.testing.assert_allclose(mean, x.astype("d").mean(axis=(0, 2)), 1e-6, 1e-7)
     numpy.testing.assert_allclose(var, x.astype("d").var(axis=(0, 2)), 1e-5)
 
@@ -63,7 +63,7 @@ def test_a_mean_far_from_zero_leaves_the_variance_exact(isa, inner):
 def test_a_nan_or_an_infinity_stays_in_its_channel(isa, inner):
     x = random(4, 3, inner)
     x[1, 0, 2], x[2, 1, 3] = numpy.nan, numpy.inf
-    y, mean, _, _ = normalize(Kernels("ops", isa, 1), x, *numpy.ones((2, 3), "f"), 1e-5)
+    y, (_, mean, *_) = normalize(Kernels("ops", isa, 1), x, *numpy.ones((2, 3), "f"), 1e-5)
     assert numpy.isnan(y[:, :2]).all() and numpy.isfinite(y[:, 2]).all()
     assert numpy.isnan(mean[0]) and mean[1] == numpy.inf
 
