@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import runpy
@@ -5,7 +6,8 @@ import runpy
 import chainer
 import hypothesis
 import pytest
-from ranks import TESTS, end_jobs
+import threadpoolctl
+from ranks import TESTS, end_jobs, own_core
 
 from chainer_ub.convolution import runtime
 
@@ -34,7 +36,25 @@ def database_path(tmp_path, monkeypatch):
 def children_without_cupy(request, monkeypatch):
     """Importing CuPy is a third of the start of each interpreter that uses Chainer."""
     if request.path.parent.name != "gpu":
-        monkeypatch.setenv("PYTHONPATH", str(TESTS / "without_cupy"), prepend=os.pathsep)
+        monkeypatch.setenv("PYTHONPATH", str(TESTS / "quick_start"), prepend=os.pathsep)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def old_objects_frozen():
+    """A collection then takes a millisecond, where it would take longer than most tests."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread_on_busy_cores(request):
+    """BLAS's threads spin while they wait for a core. The tests of kernels keep theirs."""
+    has_kernels = {"convolution", "functions", "links", "native", "ops"}
+    if own_core() is None or has_kernels & set(request.path.relative_to(TESTS).parts):
+        yield
+        return
+    with threadpoolctl.threadpool_limits(1):
+        yield
 
 
 @pytest.fixture(scope="session")

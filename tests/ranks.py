@@ -6,6 +6,7 @@ job runs them one by one as pytest asks. A test must therefore undo what it patc
 
 import faulthandler
 import functools
+import gc
 import importlib
 import inspect
 import os
@@ -55,6 +56,19 @@ def launcher(ranks, mpi=None):
     return [mpi.mpiexec, *(lenient if mpi.is_open_mpi else ()), "-n", str(ranks)]
 
 
+def own_core():
+    """This worker's, if xdist has a worker for every core. Otherwise None."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    if 0 < len(cores) <= int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+        return cores[int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw")) % len(cores)]
+    return None
+
+
+def _together():
+    """On one core, a rank that waits yields to the rank that it waits for, and to no other test."""
+    return () if (core := own_core()) is None else ("taskset", "--cpu-list", str(core))
+
+
 def mpiexec(ranks, *arguments, timeout=TIMEOUT, mpi=None, under=(), options=(), **environment):
     """``options`` are mpiexec's own, and ``under`` is a command that starts it."""
     mpi = mpi or installation()
@@ -62,7 +76,7 @@ def mpiexec(ranks, *arguments, timeout=TIMEOUT, mpi=None, under=(), options=(), 
     fixed = {**_MODEST, "MPIEXEC_TIMEOUT": str(timeout), **mpi.environment}
     start = time.monotonic()
     run = subprocess.run(
-        [*under, *launcher(ranks, mpi), *options, sys.executable, *arguments],
+        [*_together(), *under, *launcher(ranks, mpi), *options, sys.executable, *arguments],
         capture_output=True,
         text=True,
         cwd=TESTS,  # Not the checkout's top, which would hide an installed wheel.
@@ -87,7 +101,7 @@ class Job:
         self.server = socket.create_server(str(self.folder / "socket"), family=socket.AF_UNIX)
         cache = str(self.folder / "measurements.sqlite")
         self.process = subprocess.Popen(
-            [*launcher(count), sys.executable, __file__, self.folder / "socket"],
+            [*_together(), *launcher(count), sys.executable, __file__, self.folder / "socket"],
             stdin=subprocess.DEVNULL,
             stdout=self.output,
             stderr=self.output,
@@ -196,3 +210,4 @@ def _serve(connection):
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     _serve(Client(sys.argv[1]))
+    gc.freeze()  # For a quick exit.
