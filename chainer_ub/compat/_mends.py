@@ -57,6 +57,12 @@ def _cast_addends(*addends: str) -> dict[str, str]:
     return {f", {addend});": f", T({addend}));" for addend in addends}
 
 
+def _lazy_scipy(package: str, function: str) -> dict[str, str]:
+    """SciPy loads a package on first use. All of them would be a third of ``import chainer``."""
+    call = f"{package}.{function}("
+    return {f"from scipy import {package}": "import scipy", call: f"scipy.{call}"}
+
+
 MENDS = {
     # The checks need two removed modules, and warn of any CuPy after 7 and of macOS's own BLAS.
     "chainer._environment_check": Mend(
@@ -69,6 +75,12 @@ MENDS = {
     ),
     "chainer.testing.helper": _PKG_RESOURCES,
     "chainer.testing.doctest_helper": _PKG_RESOURCES,
+    "chainer.datasets.svhn": Mend(_lazy_scipy("io", "loadmat")),
+    "chainer.distributions.multivariate_normal": Mend({"import scipy.linalg": "import scipy"}),
+    **{
+        f"chainer.functions.math.{name}": Mend(_lazy_scipy("special", name))
+        for name in ("erfcinv", "erfcx", "erfinv", "ndtri")
+    },
     # Names that NumPy and Python have removed.
     "chainer.functions.array.as_strided": Mend(
         {
@@ -115,9 +127,10 @@ MENDS = {
     ),
     "chainer.functions.math.sparse_matmul": Mend(
         {
+            **_lazy_scipy("sparse", "coo_matrix"),
             "= _coo_matmul_cpu(A_data,": (
                 "= _coo_matmul_cpu(A_data.astype('f') if A_data.dtype == 'e' else A_data,"
-            )
+            ),
         }
     ),
     "chainer.variable": Mend(

@@ -15,7 +15,6 @@ from chainer_ub import _launcher, compat
 from chainer_ub.links._patch import patch
 from chainer_ub.tools import _run_options
 from chainer_ub.tools._run_guard import stopping_copies
-from chainer_ub.tools._run_kfac import kfac_in_place
 from chainer_ub.tools._run_options import NCCL
 
 
@@ -89,6 +88,8 @@ def run_script(
         if layers:
             parts.enter_context(patch())
         if kfac is not None:
+            from chainer_ub.tools._run_kfac import kfac_in_place
+
             parts.enter_context(kfac_in_place(_run_options.for_kfac(kfac)))
         status = _execute(script)
     if status and "mpi4py.MPI" in sys.modules:

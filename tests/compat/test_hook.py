@@ -79,6 +79,20 @@ def test_start_up_imports_only_the_hook(python):
     assert set(python(script, pth=False)) == expected
 
 
+def test_scipys_packages_load_on_first_use(python):
+    script = """
+import sys
+sys.modules["cupy"] = None  # It imports them too.
+import chainer, chainer.functions as F, numpy, scipy
+print(sys.modules.keys() & {"scipy.io", "scipy.linalg", "scipy.sparse", "scipy.special"})
+x, eye = numpy.array([0.3], "f"), numpy.eye(1, dtype="f")
+for name in "erfcinv", "erfcx", "erfinv", "ndtri":
+    assert getattr(F, name)(x).array == getattr(scipy.special, name)(x)
+chainer.distributions.MultivariateNormal(x, scale_tril=eye).log_prob(x)
+"""
+    assert python(script) == ["set()"]
+
+
 def test_numpy_and_pkg_resources_are_left_alone(python):
     script = """
 import sys, numpy, numpy.testing, numpy.ma, numpy.random, numpy.fft, numpy.polynomial
