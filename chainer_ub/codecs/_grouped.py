@@ -19,7 +19,7 @@ from chainer_ub.codecs.cuda import launch
 def _backend_for(array: Array) -> ModuleType:
     if module_of(array) is not numpy:
         return launch
-    return native if native.instruction_sets() else _reference
+    return native if native.instruction_set() else _reference
 
 
 class GroupedCodec(_reference.ArrayCode):

@@ -6,7 +6,9 @@
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
+#ifndef UB_POOL_H
 typedef long long i64;
+#endif
 
 enum { EXACT, FP16, BF16, INT8, INT4, ONEBIT, ROTATED, THRESHOLD, ADAPTIVE, INCEPTIONN };
 enum { BAD_LENGTH = 1, BAD_CHECKSUM, BAD_INDEX, BAD_GROUP };

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from chainer_ub.codecs.cpu.native import one_thread_until
 from chainer_ub.collectives._background import BackgroundJob
 from chainer_ub.collectives._bucket import BucketRun, BucketSum, Shared
 from chainer_ub.collectives._group import Group
@@ -145,7 +146,11 @@ class Exchange:
 
     def _run(self) -> None:
         # This rank has arrived once its tensors are ready, and waits until the GPU is done too.
-        with ExitStack() as waiting, self.outcome.guarding(self.transport.beside):
+        with (
+            ExitStack() as waiting,
+            self.outcome.guarding(self.transport.beside),
+            one_thread_until(lambda: self._awaited),
+        ):
             self._work(until=lambda: self.outcome.failed or not self._unready)
             waiting.enter_context(self.group.waiting("exchange arrays", polls=True))
             self._work(until=lambda: not self._active and self._started == len(self.buckets))

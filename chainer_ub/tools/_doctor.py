@@ -141,9 +141,9 @@ def _codecs(xp: Any) -> str:
 
 
 def _cpu_codecs() -> str:
-    if not native.instruction_sets():
+    if not native.instruction_set():
         raise _Absent("install a C compiler and reinstall to get them; NumPy stands in")
-    return f"{native.instruction_sets()[-1]}; {_codecs(numpy)}"
+    return f"{native.instruction_set()}; {_codecs(numpy)}"
 
 
 def _gpu_codecs(index: int) -> str:

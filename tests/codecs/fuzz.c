@@ -5,6 +5,11 @@
 
 #include SOURCE
 
+/* Backwards, so that no run relies on an earlier one. */
+void ub_parallel(int threads, i64 count, Task task, const void *job) {
+    while (count--) task(job, count, 0);
+}
+
 static u32 below(u32 limit) {
     static u32 counter;
     return mix(++counter) % limit;
@@ -22,8 +27,8 @@ int main(int count, char **arguments) {
             if (trial % 50 == 0) { /* Any bits at all, or a few small values with many ties. */
                 for (i64 i = 0; i < values; i++)
                     x[i] = trial % 100 ? float_of(below(~0u)) : ((int)below(9) - 4) / 512.0f;
-                size = ENCODE(&frame, x, x, trial, sound);
-                if (DECODE(&frame, sound, size, out, 1, 0)) return 1;
+                size = ENCODE(1 + trial % 3, &frame, x, x, trial, sound);
+                if (DECODE(1 + trial % 3, &frame, sound, size, out, 1, 0)) return 1;
             }
             i64 length = below(4) ? size : below(size + 16);
             u8 *forged = malloc(length);
@@ -34,10 +39,10 @@ int main(int count, char **arguments) {
             for (int harm = below(4) ? 1 + below(3) : length; length && harm; harm--)
                 forged[below(2) ? below(length) : below(length < 40 ? length : 40)] = below(256);
             if (length >= 4) {
-                u32 check = checksum(&frame, forged, length / 4 - 1);
+                u32 check = frame.key + sum_bytes(forged, 0, length / 4 * 4 - 4);
                 memcpy(forged + length - 4, &check, 4);
             }
-            *(DECODE(&frame, forged, length, out, 1, trial % 2) ? &refused : &accepted) += 1;
+            *(DECODE(1 + trial % 3, &frame, forged, length, out, 1, trial % 2) ? &refused : &accepted) += 1;
             free(forged);
         }
         free(x), free(out), free(sound);

@@ -11,17 +11,18 @@ from chainer_ub import codecs
 from chainer_ub.codecs import _registry, _rotated
 from chainer_ub.codecs._reference import Batch
 from chainer_ub.codecs.cpu import native
+from chainer_ub.native import kernels
 
 each_codec = pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS)
 
 
-@pytest.fixture(params=["reference", "baseline", "avx2"])
+@pytest.fixture(params=["reference", "baseline", "avx2", "avx512"])
 def path(request, monkeypatch):
-    assert native.instruction_sets(), "the C kernels are not built"
-    if request.param not in ("reference", *native.instruction_sets()):
+    assert native.instruction_set(), "the C kernels are not built"
+    if request.param not in ("reference", *kernels.instruction_sets()):
         pytest.skip(f"this processor lacks {request.param}")
-    chosen = () if request.param == "reference" else (request.param,)
-    monkeypatch.setattr(native, "instruction_sets", lambda: chosen)
+    chosen = None if request.param == "reference" else request.param
+    monkeypatch.setattr(native, "instruction_set", lambda: chosen)
     return request.param
 
 
@@ -30,11 +31,42 @@ def round_trip(codec, x, **options):
 
 
 @each_codec
-@pytest.mark.parametrize("path", ["baseline", "avx2"], indirect=True)
 @settings(max_examples=15)
 @given(shape=shapes, seed=st.integers(0, 2**32 - 1), scale=st.sampled_from([1e-36, 1e-3, 1, 1e30]))
-def test_kernels_match_the_reference(codec, path, shape, seed, scale):
+def test_kernels_match_the_reference(codec, shape, seed, scale):
     assert_kernel_matches_reference(codec, heavy_tailed(shape, seed) * scale, seed)
+
+
+@each_codec
+def test_bits_depend_on_neither_instructions_nor_threads(codec, monkeypatch):
+    def run(isa, threads, x, before):
+        monkeypatch.setattr(native, "instruction_set", lambda: isa)
+        monkeypatch.setattr(native, "_threads", lambda values: threads)
+        residual, unsent, total = before.copy(), x.copy(), before.copy()
+        room = numpy.empty(codec.max_bytes(x.shape), "u1")
+        ahead = room[: codec._encode_into(unsent, unsent, 3, room)]
+        codec._decode_into(ahead, total, 0.3, True)
+        payloads = ahead, codec.encode(x), codec.encode(x, residual)
+        assert numpy.isfinite(residual).all() and numpy.isfinite(unsent).all()
+        return tuple(e.tobytes() for e in (*payloads, residual, unsent, numpy.nan_to_num(total)))
+
+    for shape in (0,), (7,), (3, 17), (5, 96), (3, 1057), (9, 4096), (2, 9000):
+        x, before = heavy_tailed(shape, 0), heavy_tailed(shape, 1)
+        any_bits = numpy.random.default_rng(0).integers(2**32, size=shape, dtype="u4").view("f")
+        largest = numpy.copysign(numpy.finfo("f").max, x)
+        for values in x, numpy.round(x, 2), x * 1e-37, any_bits, largest:
+            sets = kernels.instruction_sets()
+            assert (
+                len({run(isa, threads, values, before) for isa in sets for threads in (1, 3)}) == 1
+            )
+
+
+def test_coding_takes_threads_only_while_they_are_spare(monkeypatch):
+    monkeypatch.setattr(native.host, "threads", lambda: 8)
+    assert [native._threads(values) for values in (1000, 2**18, 2**24)] == [1, 4, 8]
+    answers = [True, False]
+    with native.one_thread_until(answers.pop):
+        assert [native._threads(2**24), native._threads(2**24)] == [1, 8]
 
 
 @each_codec
@@ -181,12 +213,12 @@ def test_damage_is_an_error_and_writes_nothing(codec, path):
 def test_all_paths_judge_forged_payloads_alike(name, monkeypatch):
     codec, random = CODECS[name], numpy.random.default_rng(0)
     payload, refused = codec.encode(heavy_tailed((2, 90), 0)), 0
-    paths = (), *zip(native.instruction_sets(), strict=True)
+    paths = None, *kernels.instruction_sets()
     for _ in range(60):
         forged, verdicts = payload.copy(), set()
         forged[random.integers(len(forged) - 8)] = random.integers(256)
         for chosen in paths:
-            monkeypatch.setattr(native, "instruction_sets", lambda chosen=chosen: chosen)
+            monkeypatch.setattr(native, "instruction_set", lambda chosen=chosen: chosen)
             try:
                 decoded = codec.decode(reseal(codec, forged, (2, 90)), (2, 90))
                 verdicts.add(numpy.nan_to_num(decoded).tobytes())

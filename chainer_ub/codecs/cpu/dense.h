@@ -1,48 +1,72 @@
-/* The codecs with a few bits for each value. The compiler vectorizes these loops, but under
-   Python's -fwrapv only if their indices are as wide as a pointer. */
+/* The codecs with a few bits for each value. */
 
-static void pack_fp16(const float *restrict v, const Group *group, u8 *restrict out) {
-    float factor = group->inverse * 8192;
-    write_float(out, group->unit * (1.0f / 8192));
-    for (i64 i = 0, size = group->size; i < size; i++) write16(out + 4 + 2 * i, to_half(v[i] * factor));
-}
-
-static void unpack_fp16(const u8 *restrict body, int size, float *restrict y) {
-    float scale = read_float(body);
-    for (i64 i = 0; i < size; i++) y[i] = from_half(read16(body + 4 + 2 * i)) * scale;
-}
-
-static void pack_bf16(const float *restrict v, int size, u8 *restrict out) {
-    for (i64 i = 0; i < size; i++) write16(out + 2 * i, to_bfloat(v[i]));
-}
-
-static void unpack_bf16(const u8 *restrict body, int size, float *restrict y) {
-    for (i64 i = 0; i < size; i++) y[i] = float_of(read16(body + 2 * i) << 16);
-}
-
-INLINE void pack_integers(const float *restrict v, const Group *group, int steps, u8 *restrict out) {
-    float inverse = group->inverse, factor = group->peak > 0 ? steps / group->peak : 0;
-    int size = group->size;
-    write_float(out, group->peak / steps * group->unit);
-    if (steps == 127) {
-        for (i64 i = 0; i < size; i++) out[4 + i] = nearest(v[i] * inverse * factor);
-        return;
-    }
-    for (i64 i = 0; i < (size + 1) / 2; i++) {
-        int low = nearest(v[2 * i] * inverse * factor), high = nearest(v[2 * i + 1] * inverse * factor);
-        out[4 + i] = (low + 8) | (high + 8) << 4;
+INLINE void pack_fp16(const float *v, Group group, u8 *out) {
+    write_float(out, group.unit * (1.0f / 8192));
+    for (i64 i = 0; i < group.size; fetch_ahead(group.ahead[0], i), i += BLOCK) {
+        Floats values[VECTORS];
+        EACH_VECTOR(j) values[j] = FLOATS(v + i + WIDTH * j) * (group.inverse * 8192);
+        write_halves(out + 4 + 2 * i, values);
     }
 }
 
-static void unpack_int8(const u8 *restrict body, int size, float *restrict y) {
-    float step = read_float(body);
-    for (i64 i = 0; i < size; i++) y[i] = (float)(signed char)body[4 + i] * step;
+INLINE void unpack_fp16(const u8 *body, Group group, Sink sink) {
+    float unit = read_float(body);
+    for (i64 i = 0; i < group.size; fetch_ahead(group.ahead[1], i), i += BLOCK) {
+        Floats values[VECTORS];
+        read_halves(body + 4 + 2 * i, values);
+        EACH_VECTOR(j) put(sink, i + WIDTH * j, values[j] * unit);
+    }
 }
 
-static void unpack_int4(const u8 *restrict body, int size, float *restrict y) {
+/* What to_bfloat gives, in the upper half of each word. */
+INLINE Ints round_to_upper(Ints bits) {
+    Ints size = bits & SIZE_BITS, most = ALL(0x7F7F0000);
+    Ints finite = pick(exceeds(size, most), most, size);
+    finite += 0x7FFF + (finite >> 16 & 1);
+    Ints other = pick(exceeds(size, ALL(INFINITE)), ALL(NOT_A_NUMBER), size);
+    return pick(exceeds(ALL(INFINITE), size), finite, other) | (bits & SIGN_BIT);
+}
+
+INLINE void pack_bf16(const float *v, Group group, u8 *out) {
+    for (i64 i = 0; i < group.size; fetch_ahead(group.ahead[0], i), i += BLOCK) {
+        Ints words[VECTORS];
+        EACH_VECTOR(j) words[j] = round_to_upper(INTS(v + i + WIDTH * j));
+        write_uppers(out + 2 * i, words);
+    }
+}
+
+INLINE void unpack_bf16(const u8 *body, Group group, Sink sink) {
+    for (i64 i = 0; i < group.size; fetch_ahead(group.ahead[1], i), i += BLOCK) {
+        Ints words[VECTORS];
+        read_uppers(body + 2 * i, words);
+        EACH_VECTOR(j) put(sink, i + WIDTH * j, (Floats)words[j]);
+    }
+}
+
+/* It has the decoded values at hand, so it also writes what was lost, unless `error` is null. */
+INLINE void pack_integers(const float *v, Group group, const int steps, u8 *out, float *error) {
+    const float rounder = 12582912; /* As in `nearest`. */
+    float factor = group.peak > 0 ? steps / group.peak : 0, step = group.peak / steps * group.unit;
+    write_float(out, step);
+    for (i64 i = 0; i < group.size; i += BLOCK) {
+        Ints codes[VECTORS];
+        fetch_ahead(group.ahead[0], i), fetch_ahead(group.ahead[1], i);
+        EACH_VECTOR(j) {
+            Floats values = FLOATS(v + i + WIDTH * j), rounded = values * group.inverse * factor + rounder;
+            codes[j] = (Ints)rounded - (int)bits_of(rounder);
+            if (error) FLOATS(error + i + WIDTH * j) = values - (rounded - rounder) * step;
+        }
+        if (steps == 127) write_bytes(out + 4 + i, codes);
+        else write_nibbles(out + 4 + i / 2, codes);
+    }
+}
+
+INLINE void unpack_integers(const u8 *body, Group group, const int steps, Sink sink) {
     float step = read_float(body);
-    for (i64 i = 0; i < (size + 1) / 2; i++) {
-        y[2 * i] = (float)((body[4 + i] & 15) - 8) * step;
-        y[2 * i + 1] = (float)((body[4 + i] >> 4) - 8) * step;
+    for (i64 i = 0; i < group.size; fetch_ahead(group.ahead[1], i), i += BLOCK) {
+        Ints codes[VECTORS];
+        if (steps == 127) read_bytes(body + 4 + i, codes);
+        else read_nibbles(body + 4 + i / 2, codes);
+        EACH_VECTOR(j) put(sink, i + WIDTH * j, __builtin_convertvector(codes[j], Floats) * step);
     }
 }

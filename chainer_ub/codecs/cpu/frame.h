@@ -1,68 +1,75 @@
-/* One pass over memory: each group is loaded, coded and stored while it is in the nearest cache. */
+/* A payload, in one pass over memory. Threads take runs of its groups. */
+#include "pool.h"
+
 #include "../format.h"
 
-#include "eights.h"
+#include "vectors.h"
+
+#include "fields.h"
 
 #include "bounded.h"
 #include "dense.h"
 #include "signs.h"
 #include "sparse.h"
 
+#include "group.h"
+
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "The wire format is little-endian."
 #endif
 
-/* Returns the length of the body, which is `most` unless the codec's bodies vary. */
-INLINE int pack(const Frame *frame, const float *v, const Group *group, int most, u8 *out, float *y) {
-    switch (frame->kind) {
-    case EXACT: memcpy(out, v, most); break;
-    case FP16: pack_fp16(v, group, out); break;
-    case BF16: pack_bf16(v, group->size, out); break;
-    case INT8: pack_integers(v, group, 127, out); break;
-    case INT4: pack_integers(v, group, 7, out); break;
-    case ONEBIT: pack_onebit(v, group, out); break;
-    case ROTATED: pack_rotated(v, group, out); break;
-    case THRESHOLD: return pack_threshold(frame, v, group, out);
-    case ADAPTIVE: return pack_adaptive(frame, v, group, out);
-    case INCEPTIONN: return pack_bounded(frame, v, group, out, y);
-    }
-    return most;
-}
+enum { MOST_RUNS = 128, RUNS_PER_THREAD = 4, SUMMED_AT_ONCE = 8192, LEAST_AHEAD = 2048 };
 
-/* For the codecs that are not sparse. Returns 0 if the body is malformed. */
-static int unpack(const Frame *frame, const u8 *body, int bytes, const Group *group, float *y) {
-    switch (frame->kind) {
-    case EXACT: memcpy(y, body, bytes); break;
-    case FP16: unpack_fp16(body, group->size, y); break;
-    case BF16: unpack_bf16(body, group->size, y); break;
-    case INT8: unpack_int8(body, group->size, y); break;
-    case INT4: unpack_int4(body, group->size, y); break;
-    case ONEBIT: unpack_onebit(body, group, y); break;
-    case ROTATED: unpack_rotated(body, group, y); break;
-    case INCEPTIONN: return unpack_bounded(frame, body, bytes, group, y);
-    }
-    return 1;
-}
+/* Neighbouring groups, and the bytes of the payload that their bodies take. */
+typedef struct {
+    i64 first, end, start_byte, end_byte;
+    i64 summed_to; /* The bytes before this one are in `sum`. */
+    u32 sum;
+    int is_malformed;
+} Run;
 
-static u32 checksum(const Frame *frame, const u8 *data, i64 words) {
-    u32 sum = frame->key, weight = 1, word;
-    for (i64 i = 0; i < words; i++, weight += 2) {
+typedef struct {
+    const Frame *frame;
+    Run *runs;
+    u8 *payload, *index;
+    u32 seed;
+    const float *x;
+    float *residual;
+    Sink sink;
+} Job;
+
+/* What bytes `start` to `end` add to the checksum. It is linear, so a word may be split. */
+static u32 sum_bytes(const u8 *data, i64 start, i64 end) {
+    u32 sum = 0, word;
+    for (; start < end && start % 4; start++) sum += ((u32)data[start] << start % 4 * 8) * (u32)(start / 4 * 2 + 1);
+    for (; start < end && end % 4; end--) sum += ((u32)data[end - 1] << (end - 1) % 4 * 8) * (u32)((end - 1) / 4 * 2 + 1);
+    u32 weight = start / 4 * 2 + 1;
+    for (i64 i = start / 4; i < end / 4; i++, weight += 2) {
         memcpy(&word, data + 4 * i, 4);
         sum += word * weight;
     }
     return sum;
 }
 
-static i64 count_groups(const Frame *frame) {
-    return frame->rows * ((frame->columns + frame->group - 1) / frame->group);
+static i64 groups_in_row(const Frame *frame) { return (frame->columns + frame->group - 1) / frame->group; }
+static i64 count_groups(const Frame *frame) { return frame->rows * groups_in_row(frame); }
+
+/* The most that the bodies of the first so many groups take. */
+static i64 most_bytes_of(const Frame *frame, i64 groups) {
+    i64 in_row = groups_in_row(frame), row_bytes = frame->columns / frame->group * frame->full_bytes + frame->tail_bytes;
+    return groups ? groups / in_row * row_bytes + groups % in_row * frame->full_bytes : 0;
 }
 
-static i64 most_body_bytes(const Frame *frame) {
-    return frame->rows * (frame->columns / frame->group * frame->full_bytes + frame->tail_bytes);
-}
+static i64 most_body_bytes(const Frame *frame) { return most_bytes_of(frame, count_groups(frame)); }
 
 static i64 payload_bytes(const Frame *frame, i64 body_bytes) {
     return (body_bytes + 2 * count_groups(frame) * frame->indexed + 3) / 4 * 4 + 8;
+}
+
+/* Returns the place of a group's first value. */
+static i64 find_group(const Frame *frame, i64 number, i64 *column) {
+    *column = number % groups_in_row(frame) * frame->group;
+    return number / groups_in_row(frame) * frame->columns + *column;
 }
 
 /* Sizes the next group of a row, and returns the most that its body takes. */
@@ -73,110 +80,128 @@ INLINE int next_group(const Frame *frame, i64 *column, Group *group) {
     return left < frame->group ? frame->tail_bytes : frame->full_bytes;
 }
 
-INLINE int is_sparse(const Frame *frame) { return frame->kind == THRESHOLD || frame->kind == ADAPTIVE; }
-
-/* v = x + residual, where v may be the residual. Returns the bits of the peak. */
-INLINE int load(const float *x, const float *residual, i64 size, float *v) {
-    Ints peaks = {0};
-    i64 i = 0;
-    for (; i + 8 <= size; i += 8) {
-        Floats values = FLOATS(x + i);
-        if (residual) values += FLOATS(residual + i);
-        peaks = larger(peaks, (Ints)values & SIZE_BITS);
-        FLOATS(v + i) = values;
-    }
-    for (; i < (size + 31) / 32 * 32; i++) v[i] = i >= size ? 0 : residual ? x[i] + residual[i] : x[i];
-    int peak = 0;
-    for (i = 0; i < 8; i++) peak = peaks[i] > peak ? peaks[i] : peak;
-    for (i = size / 8 * 8; i < size; i++) {
-        int bits = bits_of(v[i]) & SIZE_BITS;
-        peak = bits > peak ? bits : peak;
-    }
-    return peak;
+/* The address to fetch while a group is coded: that of the next, or further if groups are short. */
+INLINE i64 ahead_of(const float *values, const Group *group) {
+    return (i64)values + 4 * (group->size > LEAST_AHEAD ? group->size : LEAST_AHEAD);
 }
 
-INLINE void keep_error(const float *v, const float *y, const Group *group, float *residual) {
-    i64 i = 0, size = group->size;
-    for (; i + 32 <= size; i += 32) {
-        fetch_ahead(group->ahead[1], i);
-        for (i64 j = i; j < i + 32; j += 8) {
-            Ints error = (Ints)(FLOATS(v + j) - FLOATS(y + j));
-            INTS(residual + j) = error & ((error & SIZE_BITS) < INFINITE);
-        }
+/* Each run starts where it would if all bodies took their most. Returns how many there are. */
+static i64 cut_runs(const Frame *frame, int threads, Run *runs) {
+    i64 groups = count_groups(frame), count = threads > 1 ? RUNS_PER_THREAD * threads : 1;
+    count = count < MOST_RUNS ? count : MOST_RUNS, count = count < groups ? count : groups;
+    for (i64 i = 0; i < count; i++) {
+        i64 first = groups * i / count, end = groups * (i + 1) / count, start = most_bytes_of(frame, first);
+        runs[i] = (Run){first, end, start, most_bytes_of(frame, end), start, 0, 0};
     }
-    for (; i < size; i++) residual[i] = finite_or_zero(v[i] - y[i]);
+    return count;
+}
+
+static void encode_run(const void *shared, i64 index, int thread) {
+    const Job *job = shared;
+    const Frame *frame = job->frame;
+    Run run = job->runs[index];
+    Group group = {.seed = job->seed};
+    i64 column, at = find_group(frame, run.first, &column), used = run.start_byte;
+    int stays = !frame->indexed || index == 0; /* Then its bytes are summed while in the cache. */
+    for (i64 number = run.first; number < run.end; number++, at += group.size) {
+        int bytes = next_group(frame, &column, &group);
+        float *residual = job->residual ? job->residual + at : 0;
+        group.number = number;
+        group.ahead[0] = ahead_of(job->x + at, &group);
+        group.ahead[1] = residual ? ahead_of(residual, &group) : group.ahead[0];
+        used += bytes = encode_group(frame, job->x + at, residual, &group, bytes, job->payload + used);
+        if (frame->indexed) write16(job->index + 2 * number, bytes);
+        if (stays && (used - run.summed_to >= SUMMED_AT_ONCE || number + 1 == run.end))
+            run.sum += sum_bytes(job->payload, run.summed_to, used), run.summed_to = used;
+    }
+    run.end_byte = used;
+    job->runs[index] = run;
 }
 
 /* `out` has room for the longest payload. If x is the residual itself, it counts once. */
-i64 EXPORTED(encode)(const Frame *frame, const float *x, float *residual, u32 seed, u8 *out) {
-    float buffer[MOST_VALUES] ALIGNED, y[MOST_VALUES] ALIGNED = {0};
-    i64 groups = count_groups(frame), column = 0, used = 0, at = 0;
-    u8 *index = out + most_body_bytes(frame);
-    Group group = {.seed = seed};
-    for (i64 number = 0; number < groups; number++, at += group.size) {
-        int bytes = next_group(frame, &column, &group), size = group.size;
-        float *kept = residual ? residual + at : 0, *v = kept && size % 32 == 0 ? kept : buffer;
-        int peak = kept && residual != x ? load(x + at, kept, size, v) : load(x + at, 0, size, v);
-        int finite = set_unit(&group, peak);
-        if (!finite && !is_elementwise(frame)) memset(v, 0, size * sizeof(float));
-        group.number = number;
-        group.ahead[0] = (i64)(x + at + size), group.ahead[1] = kept ? (i64)(kept + size) : group.ahead[0];
-        bytes = pack(frame, v, &group, bytes, out + used, y);
-        if (kept && is_sparse(frame)) {
-            if (v != kept) memcpy(kept, v, size * sizeof(float));
-            if (finite) add_sparse(frame, out + used, bytes, size, -1, 1, kept);
-        } else if (kept) {
-            if (frame->kind != INCEPTIONN) unpack(frame, out + used, bytes, &group, y);
-            keep_error(v, y, &group, kept);
-        }
-        if (frame->indexed) write16(index + 2 * number, bytes);
-        used += bytes;
+EXPORT i64 NAME(encode)(int threads, const Frame *frame, const float *x, float *residual, u32 seed, u8 *out) {
+    Run runs[MOST_RUNS];
+    Job job = {frame, runs, out, out + most_body_bytes(frame), seed, .x = x, .residual = residual};
+    i64 count = cut_runs(frame, threads, runs), used = 0, summed_to = 0;
+    ub_parallel(threads, count, encode_run, &job);
+    u32 check = frame->key;
+    for (Run *run = runs; run < runs + count; run++) {
+        if (run->start_byte != used) memmove(out + used, out + run->start_byte, run->end_byte - run->start_byte);
+        used += run->end_byte - run->start_byte;
+        if (run->summed_to > run->start_byte) check += run->sum, summed_to = used;
     }
-    i64 size = payload_bytes(frame, used), index_bytes = 2 * groups * frame->indexed;
-    memmove(out + size - 8 - index_bytes, index, index_bytes);
+    i64 size = payload_bytes(frame, used), index_bytes = 2 * count_groups(frame) * frame->indexed;
+    memmove(out + size - 8 - index_bytes, job.index, index_bytes);
     memset(out + used, 0, size - 8 - index_bytes - used);
     memcpy(out + size - 8, &seed, 4);
-    u32 check = checksum(frame, out, size / 4 - 1);
+    check += sum_bytes(out, summed_to, size - 4);
     memcpy(out + size - 4, &check, 4);
     return size;
 }
 
-static int find_fault(const Frame *frame, const u8 *payload, i64 size) {
-    i64 most = most_body_bytes(frame), groups = count_groups(frame), column = 0, used = 0;
-    if (size % 4 || size > payload_bytes(frame, most)) return BAD_LENGTH;
-    if (size < payload_bytes(frame, frame->indexed ? 0 : most)) return BAD_LENGTH;
-    u32 check = checksum(frame, payload, size / 4 - 1);
-    if (memcmp(&check, payload + size - 4, 4)) return BAD_CHECKSUM;
-    if (!frame->indexed) return 0;
+/* Gives the runs the places that the index says. Returns 0 if it does not fit the payload. */
+static int follow_index(const Job *job, i64 count, i64 size) {
+    i64 column = 0, used = 0;
     Group group;
-    for (const u8 *entry = payload + size - 8 - 2 * groups; entry < payload + size - 8; entry += 2) {
-        if ((int)read16(entry) > next_group(frame, &column, &group)) return BAD_INDEX;
-        used += read16(entry);
+    for (Run *run = job->runs; run < job->runs + count; run++) {
+        run->start_byte = used;
+        for (i64 number = run->first; number < run->end; number++) {
+            int bytes = read16(job->index + 2 * number);
+            if (bytes > next_group(job->frame, &column, &group)) return 0;
+            used += bytes;
+        }
+        run->end_byte = used;
     }
-    return payload_bytes(frame, used) == size ? 0 : BAD_INDEX;
+    return payload_bytes(job->frame, used) == size;
 }
 
-/* Writes or adds scale * values to `out`. Returns 0, or what is wrong with the payload. */
-i64 EXPORTED(decode)(const Frame *frame, const u8 *payload, i64 size, float *out, float scale, int accumulate) {
-    int fault = find_fault(frame, payload, size);
-    if (fault) return fault;
-    float y[MOST_VALUES] ALIGNED = {0};
-    i64 groups = count_groups(frame), column = 0;
-    const u8 *body = payload;
-    Group group;
-    memcpy(&group.seed, payload + size - 8, 4);
-    for (i64 number = 0; number < groups; number++, out += group.size) {
-        int bytes = next_group(frame, &column, &group), count = group.size;
-        if (frame->indexed) bytes = read16(payload + size - 8 - 2 * (groups - number));
+static void sum_run(const void *shared, i64 index, int thread) {
+    const Job *job = shared;
+    Run *run = job->runs + index;
+    run->sum = sum_bytes(job->payload, run->start_byte, run->end_byte);
+}
+
+static void decode_run(const void *shared, i64 index, int thread) {
+    const Job *job = shared;
+    const Frame *frame = job->frame;
+    Run *run = job->runs + index;
+    Group group = {.seed = job->seed};
+    const u8 *body = job->payload + run->start_byte;
+    i64 column;
+    Sink sink = job->sink;
+    sink.values += find_group(frame, run->first, &column);
+    for (i64 number = run->first; number < run->end; number++, sink.values += group.size) {
+        int bytes = next_group(frame, &column, &group);
+        if (frame->indexed) bytes = read16(job->index + 2 * number);
         group.number = number;
-        group.ahead[1] = (i64)(out + count);
-        if (is_sparse(frame)) {
-            if (!add_sparse(frame, body, bytes, count, scale, accumulate, out)) return BAD_GROUP;
-        } else {
-            if (!unpack(frame, body, bytes, &group, y)) return BAD_GROUP;
-            for (int i = 0; i < count; i++) out[i] = accumulate ? out[i] + y[i] * scale : y[i] * scale;
+        group.ahead[1] = ahead_of(sink.values, &group);
+        if (!decode_group(frame, body, bytes, &group, sink)) {
+            run->is_malformed = 1;
+            return;
         }
         body += bytes;
     }
+}
+
+/* Writes or adds scale * values to `out`. Returns 0, or what is wrong with the payload. */
+EXPORT i64 NAME(decode)(int threads, const Frame *frame, const u8 *payload, i64 size, float *out, float scale, int accumulate) {
+    i64 most = most_body_bytes(frame);
+    if (size % 4 || size > payload_bytes(frame, most)) return BAD_LENGTH;
+    if (size < payload_bytes(frame, frame->indexed ? 0 : most)) return BAD_LENGTH;
+    Run runs[MOST_RUNS];
+    u8 *trailer = (u8 *)payload + size - 8;
+    Job job = {frame, runs, (u8 *)payload, trailer - 2 * count_groups(frame) * frame->indexed, .sink = {out, scale, accumulate}};
+    memcpy(&job.seed, trailer, 4);
+    i64 count = cut_runs(frame, threads, runs);
+    int fits = !frame->indexed || follow_index(&job, count, size);
+    i64 summed = fits ? count : 0;
+    ub_parallel(threads, summed, sum_run, &job);
+    u32 check = frame->key + sum_bytes(payload, summed ? runs[summed - 1].end_byte : 0, size - 4);
+    for (i64 i = 0; i < summed; i++) check += runs[i].sum;
+    if (memcmp(&check, trailer + 4, 4)) return BAD_CHECKSUM;
+    if (!fits) return BAD_INDEX;
+    ub_parallel(threads, count, decode_run, &job);
+    for (i64 i = 0; i < count; i++)
+        if (runs[i].is_malformed) return BAD_GROUP;
     return 0;
 }

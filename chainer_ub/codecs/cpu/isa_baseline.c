@@ -1,5 +1,6 @@
 #include <math.h>
 #include <string.h>
 
-#define EXPORTED(name) __attribute__((visibility("default"))) ub_##name##_baseline
+#define WIDTH 4 /* SSE2 or NEON. */
+#define NAME(name) ub_##name##_baseline
 #include "frame.h"

@@ -1,100 +1,102 @@
 /* The codecs with one bit for each value. */
 
-static void pack_onebit(const float *v, const Group *group, u8 *out) {
-    Floats above[2] = {{0}}, below[2] = {{0}};
-    int size = group->size, negatives = 0;
-    float inverse = group->inverse;
-    u32 words[MOST_VALUES / 32];
-    for (int i = 0; i < size; i += 32) {
+INLINE void pack_onebit(const float *v, Group group, u8 *out) {
+    enum { SUMS = 16 / WIDTH };
+    Floats above[SUMS] = {{0}}, below[SUMS] = {{0}};
+    int negatives = 0;
+    for (i64 i = 0; i < group.size; fetch_ahead(group.ahead[0], i), i += BLOCK) {
         u32 word = 0;
-        fetch_ahead(group->ahead[0], i);
-        for (int j = 0; j < 4; j++) {
-            Floats values = FLOATS(v + i + 8 * j);
-            Ints negative = values < 0, scaled = (Ints)(values * inverse);
-            above[j % 2] += (Floats)(scaled & ~negative);
-            below[j % 2] += (Floats)(scaled & negative);
-            word |= bits_from(negative) << 8 * j;
+        EACH_VECTOR(j) {
+            Floats values = FLOATS(v + i + WIDTH * j);
+            Mask negative = is_negative(values);
+            Ints scaled = (Ints)(values * group.inverse), low = pick(negative, scaled, ALL(0));
+            above[j % SUMS] += (Floats)(scaled ^ low);
+            below[j % SUMS] += (Floats)low;
+            word |= bits_from(negative) << WIDTH * j;
         }
         negatives += __builtin_popcount(word);
-        words[i / 32] = word;
+        memcpy(out + 8 + i / 8, &word, 4);
     }
-    Floats positive = above[0] + above[1], negative = below[0] + below[1];
-    write_float(out, mean_level(group, SUM_LANES(positive), size - negatives));
-    write_float(out + 4, mean_level(group, SUM_LANES(negative), negatives));
-    memcpy(out + 8, words, (size + 7) / 8);
+    const Eight *positive = (const Eight *)above, *negative = (const Eight *)below;
+    write_float(out, mean_level(&group, sum_eight(positive[0] + positive[1]), group.size - negatives));
+    write_float(out + 4, mean_level(&group, sum_eight(negative[0] + negative[1]), negatives));
 }
 
-INLINE void expand_bits(const u8 *bits, int size, float clear, float set, i64 ahead, float *y) {
-    int base = bits_of(clear), change = base ^ bits_of(set), i = 0;
-    for (; i + 32 <= size; i += 32) {
-        int word;
-        fetch_ahead(ahead, i);
+INLINE void expand_bits(const u8 *bits, i64 size, float clear, float set, i64 ahead, Sink sink) {
+    Ints no = ALL(bits_of(clear * sink.scale)), yes = ALL(bits_of(set * sink.scale));
+    for (i64 i = 0; i < size; fetch_ahead(ahead, i), i += BLOCK) {
+        u32 word;
         memcpy(&word, bits + i / 8, 4);
-        Ints words = (Ints){0} + word;
-        for (int j = 0; j < 4; j++) {
-            const Ints places = (Ints)(((Words){0} + 1) << (LANES + 8 * j));
-            INTS(y + i + 8 * j) = (((words & places) == places) & change) ^ base;
-        }
+        EACH_VECTOR(j) put_scaled(sink, i + WIDTH * j, (Floats)pick(mask_from(word, j), yes, no));
     }
-    for (; i < size; i += 8) INTS(y + i) = (mask_from(bits[i / 8]) & change) ^ base;
 }
 
-static void unpack_onebit(const u8 *body, const Group *group, float *y) {
-    expand_bits(body + 8, group->size, read_float(body), read_float(body + 4), group->ahead[1], y);
+INLINE void unpack_onebit(const u8 *body, Group group, Sink sink) {
+    expand_bits(body + 8, group.size, read_float(body), read_float(body + 4), group.ahead[1], sink);
 }
+
+#define SIGN_OF(i, s) (i & s ? -1 : 1)
+#define BUTTERFLY(a, s) (SWAPPED(a, s) + a * (Floats){EACH_LANE(SIGN_OF, s)})
 
 static void hadamard(float *v, int width) {
-    for (int i = 0; i < width; i += 8) {
+    for (int i = 0; i < width; i += WIDTH) {
         Floats a = FLOATS(v + i);
-        a = SHUFFLE(a, 1, 0, 3, 2, 5, 4, 7, 6) + a * (Floats){1, -1, 1, -1, 1, -1, 1, -1};
-        a = SHUFFLE(a, 2, 3, 0, 1, 6, 7, 4, 5) + a * (Floats){1, 1, -1, -1, 1, 1, -1, -1};
-        FLOATS(v + i) = SHUFFLE(a, 4, 5, 6, 7, 0, 1, 2, 3) + a * (Floats){1, 1, 1, 1, -1, -1, -1, -1};
+        a = BUTTERFLY(a, 1), a = BUTTERFLY(a, 2);
+        if (WIDTH > 4) a = BUTTERFLY(a, 4 % WIDTH);
+        if (WIDTH > 8 && width > 8) a = BUTTERFLY(a, 8 % WIDTH);
+        FLOATS(v + i) = a;
     }
-    int half = 8;
+    int half = WIDTH;
     for (; 4 * half <= width; half *= 4) /* Two levels at once halve the loads and stores. */
         for (float *start = v; start < v + width; start += 4 * half)
-            for (float *at = start; at < start + half; at += 8) {
+            for (float *at = start; at < start + half; at += WIDTH) {
                 Floats a = FLOATS(at), b = FLOATS(at + half), c = FLOATS(at + 2 * half), d = FLOATS(at + 3 * half);
                 FLOATS(at) = (a + b) + (c + d);
                 FLOATS(at + half) = (a - b) + (c - d);
                 FLOATS(at + 2 * half) = (a + b) - (c + d);
                 FLOATS(at + 3 * half) = (a - b) - (c - d);
             }
-    for (float *at = v; half < width && at < v + half; at += 8) {
+    for (float *at = v; half < width && at < v + half; at += WIDTH) {
         Floats a = FLOATS(at), b = FLOATS(at + half);
         FLOATS(at) = a + b;
         FLOATS(at + half) = a - b;
     }
 }
 
-INLINE void flip_signs(const float *v, const Group *group, float factor, float *out) {
-    for (int i = 0; i < group->size; i += 32) {
-        u32 signs = random_signs(group, i / 32);
-        for (int j = 0; j < 32; j += 8) {
-            Ints flip = mask_from(signs >> j) & SIGN_BIT;
-            FLOATS(out + i + j) = (Floats)(INTS(v + i + j) ^ flip) * factor;
+INLINE void flip_signs(const float *v, Group group, float factor, Sink sink) {
+    for (int i = 0; i < group.size; i += BLOCK) {
+        u32 signs = random_signs(&group, i / BLOCK);
+        EACH_VECTOR(j) {
+            Ints bits = INTS(v + i + WIDTH * j);
+            put(sink, i + WIDTH * j, (Floats)pick(mask_from(signs, j), bits ^ SIGN_BIT, bits) * factor);
         }
     }
 }
 
-static void pack_rotated(const float *v, const Group *group, u8 *out) {
+static void pack_rotated(const float *v, Group group, u8 *out) {
     float rotated[256] ALIGNED;
-    int width = rotated_width(group->size);
-    flip_signs(v, group, group->inverse, rotated);
-    for (int i = group->size; i < width; i++) rotated[i] = 0;
+    int width = rotated_width(group.size);
+    flip_signs(v, group, group.inverse, (Sink){rotated, 1, 0});
+    for (int i = group.size; i < width; i++) rotated[i] = 0;
     hadamard(rotated, width);
-    Floats sizes = {0};
-    for (int i = 0; i < width; i += 8) {
-        sizes += (Floats)(INTS(rotated + i) & SIZE_BITS);
-        out[4 + i / 8] = bits_from(FLOATS(rotated + i) < 0);
+    for (int i = 0; i < width; i += BLOCK) {
+        u32 word = 0;
+        EACH_VECTOR(j) {
+            word |= bits_from(is_negative(FLOATS(rotated + i + WIDTH * j))) << WIDTH * j;
+            INTS(rotated + i + WIDTH * j) &= SIZE_BITS;
+        }
+        memcpy(out + 4 + i / 8, &word, 4);
     }
-    float total = SUM_LANES(sizes);
-    write_float(out, (total > 0 ? sum_squares(v, group) / total : 0) * group->unit);
+    Eight sizes = {0};
+    for (int i = 0; i < width; i += 8) sizes += EIGHT(rotated + i);
+    float total = sum_eight(sizes);
+    write_float(out, (total > 0 ? sum_squares(v, group) / total : 0) * group.unit);
 }
 
-static void unpack_rotated(const u8 *body, const Group *group, float *y) {
-    int width = rotated_width(group->size);
-    expand_bits(body + 4, width, 1, -1, group->ahead[1], y);
-    hadamard(y, width);
-    flip_signs(y, group, read_float(body), y);
+INLINE void unpack_rotated(const u8 *body, Group group, Sink sink) {
+    float signs[256] ALIGNED;
+    int width = rotated_width(group.size);
+    expand_bits(body + 4, width, 1, -1, group.ahead[1], (Sink){signs, 1, 0});
+    hadamard(signs, width);
+    flip_signs(signs, group, read_float(body), sink);
 }
