@@ -1,7 +1,8 @@
 """Splitting an image by rows, for one that exceeds the limit on its own.
 
 All bands of an image are the same smaller problem, with no padding above or below: rows outside
-the image are zeros in the band's copy.
+the image are zeros in the band's copy. An image of one row is split by columns instead. A volume's
+algorithms copy it in pieces anyway, so they take the count of bands as ``Task.parts``.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from chainer_ub.convolution.problem import Array, Pass, Task, ceil_div
+from chainer_ub.convolution.problem import Array, Axis, Pass, Task, ceil_div
 
 
 class Bands(NamedTuple):
@@ -21,8 +22,12 @@ class Bands(NamedTuple):
     """Output rows before those, which backward-data needs to complete its input rows."""
 
 
+def _rows(task: Task) -> Axis:
+    return task.problem.axes[task.problem.outer]
+
+
 def _rows_to_cover(task: Task) -> range:
-    rows = task.problem.rows
+    rows = _rows(task)
     if task.kind is Pass.BACKWARD_DATA:  # Every input row is written, read by an output or not.
         return range(rows.pad // rows.stride, ceil_div(rows.size + rows.pad, rows.stride))
     return range(rows.out)
@@ -30,17 +35,19 @@ def _rows_to_cover(task: Task) -> range:
 
 def band_counts(task: Task) -> list[int]:
     """2, 4, 8, ... until a band is one row."""
-    return [2 << power for power in range((len(_rows_to_cover(task)) - 1).bit_length())]
+    p = task.problem
+    rows = p.depth.out * p.rows.out if p.depth else len(_rows_to_cover(task))
+    return [2 << power for power in range((rows - 1).bit_length())]
 
 
 def split(task: Task, count: int) -> Bands:
     """At most ``count`` bands."""
-    rows, covered = task.problem.rows, _rows_to_cover(task)
+    rows, covered = _rows(task), _rows_to_cover(task)
     height = ceil_div(len(covered), count)
     halo = (rows.span - 1) // rows.stride if task.kind is Pass.BACKWARD_DATA else 0
     out = height + halo
     band = rows._replace(size=max(rows.reach(out), out * rows.stride), out=out, pad=0)
-    inner = task._replace(problem=task.problem._replace(rows=band), staged=(True, False, True))
+    inner = task._replace(problem=task.problem.with_outer(band), staged=(True, False, True))
     return Bands(inner, covered[::height], halo)
 
 
@@ -67,7 +74,9 @@ def each_band(
     task: Task, bands: Bands, x: Array, y: Array, band_x: Array, band_y: Array
 ) -> Iterator[None]:
     """Yields with each band loaded, and stores what the caller computed from it."""
-    stride, pad = task.problem.rows.stride, task.problem.rows.pad
+    stride, pad = _rows(task).stride, _rows(task).pad
+    if task.problem.outer:
+        x, y, band_x, band_y = (each.swapaxes(2, 3) for each in (x, y, band_x, band_y))
     for top in bands.tops:
         if task.kind is not Pass.BACKWARD_DATA:
             _load(band_x, x, top * stride - pad)

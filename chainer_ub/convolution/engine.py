@@ -114,6 +114,11 @@ class Engine(abc.ABC):
     def sum_channels(self, images: Array) -> Array:
         """The sum over all but the channel axis, without the rounding of a narrow type."""
 
+    @property
+    def device(self) -> Engine:
+        """The engine whose workspace this one uses."""
+        return self
+
     def __deepcopy__(self, memo: object) -> Engine:
         return self  # A copied model may hold a graph, whose nodes hold their engine.
 

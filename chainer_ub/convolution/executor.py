@@ -44,8 +44,10 @@ def filter_bytes(task: Task) -> int:
     return task.problem.weights * task.itemsize if task.staged[1] else 0
 
 
-def _inner(task: Task, setup: Setup) -> tuple[bands.Bands | None, Task]:
+def inner_task(task: Task, setup: Setup) -> tuple[bands.Bands | None, Task]:
     """The bands, if any, and the task as the algorithm sees it."""
+    if setup.bands > 1 and task.problem.depth:
+        return None, task._replace(parts=setup.bands)
     if setup.bands > 1:
         split = bands.split(task, setup.bands)
         return split, split.task
@@ -54,12 +56,14 @@ def _inner(task: Task, setup: Setup) -> tuple[bands.Bands | None, Task]:
 
 def _places(task: Task, setup: Setup) -> list[slice]:
     """The copies of w, x and y, then the algorithm's own buffers. Empty if it cannot run."""
-    split, inner = _inner(task, setup)
+    split, inner = inner_task(task, setup)
     own = setup.algorithm.buffers(inner, setup.size)
     if own is None:
         return []
     x = math.prod(inner.problem.x_shape(setup.size)) if split or task.staged[0] else 0
     y = math.prod(inner.problem.y_shape(setup.size)) if split or task.staged[2] else 0
+    if task.problem.depth:  # Its algorithms read and write any type and strides.
+        x = y = 0
     places, offset = [], 0
     for length in filter_bytes(task), x * task.itemsize, y * task.itemsize, *own:
         places.append(slice(offset, offset + length))
@@ -102,7 +106,7 @@ def micro_batches(
 ) -> Iterator[Callable[[int], None]]:
     """Yields a function that runs the micro-batch starting at a given image."""
     _, x_memory, y_memory, *own = _buffers(setup, _places(task, setup), memory)
-    split, inner = _inner(task, setup)
+    split, inner = inner_task(task, setup)
     (x, w, y, bias), size = operands, setup.size
     x_copy = task.dense(x_memory, inner.problem.x_shape(size)) if len(x_memory) else None
     y_copy = task.dense(y_memory, inner.problem.y_shape(size)) if len(y_memory) else None
@@ -147,7 +151,7 @@ def prepare(engine: Engine, task: Task, plan: Plan, batch: int) -> Run:
 
 def _plain_run(engine: Engine, task: Task, setup: Setup, repeats: int, workspace: int) -> Run:
     """Equal micro-batches without copies: the usual plan, and a tiny layer notices each step."""
-    (_, inner), size = _inner(task, setup), setup.size
+    (_, inner), size = inner_task(task, setup), setup.size
     places = _places(task, setup)
 
     def execute(operands: Operands, limit: int) -> None:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import enum
 import functools
 import math
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 Array = Any  # A NumPy or CuPy array.
-Shape = tuple[int, int, int, int]
+Shape = tuple[int, ...]
 _ITEMSIZES = {"float16": 2, "float32": 4, "float64": 8}
 
 
@@ -34,6 +35,10 @@ class Axis(NamedTuple):
     def span(self) -> int:
         return (self.kernel - 1) * self.dilate + 1
 
+    @property
+    def is_pointwise(self) -> bool:
+        return self[:5] == (self.out, self.out, 1, 1, 0)
+
     def reach(self, outputs: int) -> int:
         """How many inputs, padding included, lie under so many outputs."""
         return (outputs - 1) * self.stride + self.span
@@ -44,20 +49,43 @@ class Axis(NamedTuple):
         return self._replace(size=self.size - cut * self.stride, out=self.out - cut)
 
 
+FLAT = Axis(1, 1, 1)
+
+
 class Problem(NamedTuple):
-    """One image's convolution of ``x`` by ``w`` into ``y``."""
+    """One image's convolution of ``x`` by ``w`` into ``y``.
+
+    A signal is an image of one row. An image with a ``depth`` is a volume, of planes.
+    """
 
     in_channels: int
     out_channels: int
     groups: int
     rows: Axis
     columns: Axis
+    depth: Axis | None = None
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """In the order of the arrays."""
+        return (self.depth, self.rows, self.columns) if self.depth else (self.rows, self.columns)
+
+    def with_axes(self, axes: Sequence[Axis]) -> Problem:
+        return Problem(*self[:3], *axes[-2:], *axes[:-2])
+
+    @property
+    def outer(self) -> int:
+        """The index of the axis to cut an image along."""
+        return int(not self.depth and self.rows[:2] == (1, 1))
+
+    def with_outer(self, axis: Axis) -> Problem:
+        return self.with_axes([axis if i == self.outer else a for i, a in enumerate(self.axes)])
 
     def x_shape(self, images: int) -> Shape:
-        return images, self.in_channels, self.rows.size, self.columns.size
+        return images, self.in_channels, *[axis.size for axis in self.axes]
 
     def y_shape(self, images: int) -> Shape:
-        return images, self.out_channels, self.rows.out, self.columns.out
+        return images, self.out_channels, *[axis.out for axis in self.axes]
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019  A problem is a value.
     def shapes(self, images: int) -> tuple[Shape, Shape, Shape]:
@@ -65,7 +93,7 @@ class Problem(NamedTuple):
 
     @property
     def w_shape(self) -> Shape:
-        return self.out_channels, self.group_in, self.rows.kernel, self.columns.kernel
+        return self.out_channels, self.group_in, *[axis.kernel for axis in self.axes]
 
     @property
     def group_in(self) -> int:
@@ -77,7 +105,7 @@ class Problem(NamedTuple):
 
     @property
     def taps(self) -> int:
-        return self.rows.kernel * self.columns.kernel
+        return (self.depth or FLAT).kernel * self.rows.kernel * self.columns.kernel
 
     @property
     def terms(self) -> int:
@@ -90,32 +118,40 @@ class Problem(NamedTuple):
 
     @property
     def in_positions(self) -> int:
-        return self.rows.size * self.columns.size
+        return (self.depth or FLAT).size * self.rows.size * self.columns.size
 
     @property
     def positions(self) -> int:
-        return self.rows.out * self.columns.out
+        return (self.depth or FLAT).out * self.rows.out * self.columns.out
 
     @property
     def is_pointwise(self) -> bool:
         """Whether each output reads its own position alone."""
-        return all(axis[:5] == (axis.out, axis.out, 1, 1, 0) for axis in (self.rows, self.columns))
+        return all(axis.is_pointwise for axis in self.axes)
 
     def describe_filter(self) -> str:
-        rows, columns = self.rows, self.columns
-        words = [f"{self.in_channels}->{self.out_channels}", f"{rows.kernel}x{columns.kernel}"]
-        for name, pair, usual in (
-            ("stride", (rows.stride, columns.stride), 1),
-            ("pad", (rows.pad, columns.pad), 0),
-            ("dilate", (rows.dilate, columns.dilate), 1),
-            ("groups", (self.groups, self.groups), 1),
+        _, _, kernel, stride, pad, dilate = zip(*self.axes, strict=True)
+        words = [f"{self.in_channels}->{self.out_channels}", crossed(kernel)]
+        for name, values, usual in (
+            ("stride", stride, 1),
+            ("pad", pad, 0),
+            ("dilate", dilate, 1),
+            ("groups", (self.groups,), 1),
         ):
-            if pair != (usual, usual):
-                words.append(f"{name} {pair[0]}" + (f"x{pair[1]}" if pair[0] != pair[1] else ""))
+            if set(values) != {usual}:
+                words.append(f"{name} {crossed(values) if len(set(values)) > 1 else values[0]}")
         return " ".join(words)
 
     def __str__(self) -> str:
-        return f"{self.describe_filter()} on {self.rows.size}x{self.columns.size}"
+        return f"{self.describe_filter()} on {crossed(self.x_shape(1)[2:])}"
+
+
+def crossed(sizes: Sequence[int]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def per_channel(bias: Array, images: Array) -> Array:
+    return bias.reshape(-1, *[1] * (images.ndim - 2))
 
 
 class Pass(enum.IntEnum):
@@ -151,6 +187,8 @@ class Task(NamedTuple):
     """How dense arrays lie in memory. Their axes are in the usual order all the same."""
     alone: bool = False
     """Set for an algorithm whose one micro-batch is the whole pass."""
+    parts: int = 1
+    """Set for a volume's algorithm: it takes an image in at least so many pieces."""
 
     @property
     def itemsize(self) -> int:
@@ -158,8 +196,8 @@ class Task(NamedTuple):
 
     def dense(self, memory: Array, shape: Shape) -> Array:
         """Bytes, seen as an array of the task's type and layout."""
-        n, c, h, w = shape
         if self.channels_last:
+            n, c, h, w = shape
             return memory.view(self.dtype).reshape(n, h, w, c).transpose(0, 3, 1, 2)
         return memory.view(self.dtype).reshape(shape)
 

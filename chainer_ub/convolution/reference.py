@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from types import ModuleType
 
 from chainer_ub.convolution.engine import Algorithm, Kernel, Series
-from chainer_ub.convolution.problem import Array, Axis, Pass, Problem, Task, ceil_div
+from chainer_ub.convolution.problem import Array, Axis, Pass, Problem, Task, ceil_div, per_channel
 
 
-def _reads(axis: Axis) -> Iterator[tuple[int, slice, slice]]:
+def reads(axis: Axis) -> Iterator[tuple[int, slice, slice]]:
     """For each tap that meets the image: the outputs at which it does, and their inputs."""
     for tap in range(axis.kernel):
         origin = tap * axis.dilate - axis.pad
@@ -24,10 +24,11 @@ def _reads(axis: Axis) -> Iterator[tuple[int, slice, slice]]:
 
 def _windows(problem: Problem, x: Array, columns: Array) -> Iterator[tuple[Array, Array]]:
     """Pairs of views that hold the same values: one of the images, one of the columns."""
-    rows, across = problem.rows, problem.columns
-    columns = columns.reshape(-1, rows.kernel, across.kernel, len(x), rows.out, across.out)
-    for (i, out_y, in_y), (j, out_x, in_x) in itertools.product(_reads(rows), _reads(across)):
-        yield x[:, :, in_y, in_x].swapaxes(0, 1), columns[:, i, j, :, out_y, out_x]
+    columns = columns.reshape(-1, *problem.w_shape[2:], len(x), *problem.y_shape(1)[2:])
+    x, every = x.swapaxes(0, 1), slice(None)
+    for each in itertools.product(*map(reads, problem.axes)):
+        taps, outputs, inputs = zip(*each, strict=True)
+        yield x[(every, every, *inputs)], columns[(every, *taps, every, *outputs)]
 
 
 def _wide(task: Task) -> tuple[str, int]:
@@ -89,20 +90,24 @@ class Reference(Algorithm):
         p, matmul = task.problem, self.xp.matmul
         columns, flat_y, flat_w = (buffer.view(_wide(task)[0]) for buffer in buffers[:3])
         columns = columns.reshape(p.groups, p.terms, -1)
-        plane, kernel = (p.rows.out, p.columns.out), p.w_shape[2:]
+        plane, kernel = p.y_shape(1)[2:], p.w_shape[2:]
+        space = range(2, 2 + len(plane))
         # Each matrix, and the same memory seen as its array with the groups on an axis.
         if task.kind is Pass.BACKWARD_FILTER:
             flat_y = flat_y.reshape(p.groups, -1, p.group_out)
-            as_y = flat_y.reshape(p.groups, size, *plane, -1).transpose(1, 0, 4, 2, 3)
+            as_y = flat_y.reshape(p.groups, size, *plane, -1).transpose(1, 0, space.stop, *space)
         else:
             flat_y = flat_y.reshape(p.groups, p.group_out, -1)
-            as_y = flat_y.reshape(p.groups, -1, size, *plane).transpose(2, 0, 1, 3, 4)
+            as_y = flat_y.reshape(p.groups, -1, size, *plane)
+            as_y = as_y.transpose(2, 0, 1, *space[1:], space.stop)
         if task.kind is Pass.FORWARD:
             flat_w = flat_w.reshape(p.groups, p.group_out, p.terms)
             as_w = flat_w.reshape(p.groups, p.group_out, -1, *kernel)
         else:
             flat_w = flat_w.reshape(p.groups, p.terms, p.group_out)
-            as_w = flat_w.reshape(p.groups, -1, *kernel, p.group_out).transpose(0, 4, 1, 2, 3)
+            as_w = flat_w.reshape(p.groups, -1, *kernel, p.group_out).transpose(
+                0, space.stop, 1, *space
+            )
 
         def forward(x: Array, y: Array) -> None:
             self.unfold(p, x, columns)
@@ -133,4 +138,4 @@ class Reference(Algorithm):
 
 def add_bias(images: Array, bias: Array | None) -> None:
     if bias is not None:
-        images += bias.reshape(-1, 1, 1)
+        images += per_channel(bias, images)

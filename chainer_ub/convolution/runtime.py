@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import numpy
 
 from chainer_ub._tables import format_bytes
-from chainer_ub.convolution import executor
+from chainer_ub.convolution import executor, volumes
 from chainer_ub.convolution.database import Database, default_path
 from chainer_ub.convolution.division import Demand, Divider
 from chainer_ub.convolution.engine import Engine
@@ -25,7 +25,7 @@ from chainer_ub.convolution.planner import (
     fastest_plan,
     pareto_front,
 )
-from chainer_ub.convolution.problem import Array, Operands, Pass, Problem, Task
+from chainer_ub.convolution.problem import Array, Operands, Pass, Problem, Task, per_channel
 from chainer_ub.convolution.tuner import Constraints, Tuner
 from chainer_ub.native.errors import Refusal
 
@@ -165,8 +165,10 @@ class Runtime:
         _check_shapes(problem, kind, operands)
         if not (operands.x.size and operands.w.size and operands.y.size):
             bias = operands.bias
-            operands[kind][...] = 0 if bias is None else bias.reshape(-1, 1, 1)
+            operands[kind][...] = 0 if bias is None else per_channel(bias, operands[kind])
             return
+        if problem.depth:
+            engine, problem, operands = volumes.simplest(engine, problem, operands)
         call = Request(
             engine, engine.task(problem, kind, operands), len(operands.x), settings, caller
         )
@@ -282,7 +284,7 @@ class Runtime:
         engine, task, batch, settings, caller = call
         if settings.total is None:
             return None
-        key = engine, settings.total, settings.policy, settings.deterministic
+        key = engine.device, settings.total, settings.policy, settings.deterministic
         divider = self._dividers.get(key) or _remember(self._dividers, key, Divider(settings.total))
         divider.notice(caller.identity, caller.is_forward, caller.is_inference)
         front = partial(pareto_front, options, batch)

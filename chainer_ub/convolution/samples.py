@@ -22,12 +22,15 @@ class Sample(NamedTuple):
 
 
 def _work_per_position(p: Problem) -> int:
-    values = p.in_channels * p.rows.stride * p.columns.stride + p.out_channels
+    values = p.in_channels * math.prod(axis.stride for axis in p.axes) + p.out_channels
     return p.weights + MULTIPLICATIONS_PER_VALUE * values
 
 
 def _patch_problem(p: Problem, positions: int) -> Problem:
     """Never so small that borders or partly filled tiles would decide."""
+    if p.depth:
+        depth = p.depth.cropped(4)
+        return _patch_problem(p._replace(depth=None), positions // depth.out)._replace(depth=depth)
     tall = max(12, 2 * p.rows.span // p.rows.stride, math.isqrt(positions) // 2)
     rows = p.rows.cropped(max(tall, positions // p.columns.out))
     wide = max(24, 4 * p.columns.span // p.columns.stride, positions // rows.out)
@@ -43,6 +46,10 @@ def is_large(p: Problem) -> bool:
     return is_costly and 2 * _patch_problem(p, _patch_positions(p)).positions <= p.positions
 
 
+def _corner(array: Array, shape: Shape) -> Array:
+    return array[tuple(map(slice, shape))]
+
+
 def patch(whole: Sample, room: int) -> Sample:
     """One small image that runs in ``room`` bytes, or else ``whole``."""
     task, setup = whole.task, Setup(whole.setup.algorithm, 1)
@@ -50,8 +57,8 @@ def patch(whole: Sample, room: int) -> Sample:
 
     def part(array: Array, shape: Shape, is_staged: bool) -> Array:
         if is_staged:
-            return array[:1, :, : shape[2], : shape[3]]
-        return array.reshape(-1)[: math.prod(shape)].reshape(shape)  # Any values will do.
+            return _corner(array, shape)
+        return array[0].reshape(-1)[: math.prod(shape)].reshape(shape)  # Any values will do.
 
     for halvings in range(12):
         problem = _patch_problem(task.problem, _patch_positions(task.problem) >> halvings)
@@ -66,13 +73,14 @@ def patch(whole: Sample, room: int) -> Sample:
 def two_bands(whole: Sample) -> Sample:
     """All bands of an image are the same problem, so two stand for them."""
     task, setup, (x, w, y, bias) = whole
-    if setup.bands <= 2:
+    if setup.bands <= 2 or task.problem.depth:
         return whole
     split = bands.split(task, setup.bands)
     cut = split.tops.stop - split.tops.start - 2 * split.tops.step
-    rows = task.problem.rows.cropped(max(1, task.problem.rows.out - cut))
-    task = task._replace(problem=task.problem._replace(rows=rows))
+    rows = task.problem.axes[task.problem.outer]
+    task = task._replace(problem=task.problem.with_outer(rows.cropped(max(1, rows.out - cut))))
     if bands.split(task, 2).task != split.task:
         return whole
-    operands = Operands(x[:, :, : rows.size], w, y[:, :, : rows.out], bias)
+    x_shape, _, y_shape = task.problem.shapes(len(x))
+    operands = Operands(_corner(x, x_shape), w, _corner(y, y_shape), bias)
     return Sample(task, setup._replace(bands=2), operands)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from chainer_ub.convolution import bands, timing
 from chainer_ub.convolution.database import Database, Record, Timing
 from chainer_ub.convolution.engine import Algorithm, Engine
-from chainer_ub.convolution.executor import Setup, workspace_bytes
+from chainer_ub.convolution.executor import Setup, inner_task, workspace_bytes
 from chainer_ub.convolution.planner import Option, Plan, micro_batch_sizes, pareto_front
 from chainer_ub.convolution.problem import Operands, Task
 from chainer_ub.convolution.progress import announce
@@ -219,9 +219,9 @@ class Tuner:
         return Option(setup.algorithm.name, setup.size, each, workspace, fixed, setup.bands)
 
     def _modelled(self, setup: Setup) -> tuple[float, float]:
-        if setup.bands == 1:
-            return setup.algorithm.model(self._task, setup.size)
-        split = bands.split(self._task, setup.bands)
+        split, inner = inner_task(self._task, setup)
+        if not split:
+            return setup.algorithm.model(inner, setup.size)
         fixed, per_band = setup.algorithm.model(split.task, 1)
         return fixed, per_band * len(split.tops) * 1.2  # Bands are copied in and out.
 

@@ -21,11 +21,13 @@ _TINY = 2.0**-30  # Like a small gradient, this vanishes if a library converts i
 
 def _probe_problem(problem: Problem, values: int) -> Problem:
     """The same filter on an image small enough for the comparison to stay cheap."""
-    covered = max(problem.taps, problem.rows.stride * problem.columns.stride)
+    covered = max(problem.taps, math.prod(axis.stride for axis in problem.axes))
     positions = values // (problem.in_channels * covered + problem.out_channels)
-    rows = problem.rows.cropped(max(5, positions // problem.columns.out))
-    columns = problem.columns.cropped(max(5, positions // rows.out))
-    return problem._replace(rows=rows, columns=columns)
+    axes = list(problem.axes)
+    for index, axis in enumerate(axes):
+        others = math.prod(each.out for each in axes) // axis.out
+        axes[index] = axis.cropped(max(5, positions // others))
+    return problem.with_axes(axes)
 
 
 class Probe:

@@ -7,10 +7,16 @@ from typing import Any
 
 import chainer
 
-from chainer_ub.functions._nodes import Convolution2DFunction, Deconvolution2DFunction, LayerNode
+from chainer_ub.functions._nodes import (
+    Convolution2DFunction,
+    ConvolutionND,
+    Deconvolution2DFunction,
+    DeconvolutionND,
+    LayerNode,
+)
 
 _Input = Any  # A Variable or an array.
-_IntOrPair = int | Sequence[int]
+_PerAxis = int | Sequence[int]
 
 
 def _apply(node: LayerNode, x: _Input, W: _Input, b: _Input) -> chainer.Variable:
@@ -22,8 +28,8 @@ def convolution_2d(
     x: _Input,
     W: _Input,
     b: _Input = None,
-    stride: _IntOrPair = 1,
-    pad: _IntOrPair = 0,
+    stride: _PerAxis = 1,
+    pad: _PerAxis = 0,
     cover_all: bool = False,
     **kwargs: Any,
 ) -> chainer.Variable:
@@ -43,8 +49,8 @@ def deconvolution_2d(
     x: _Input,
     W: _Input,
     b: _Input = None,
-    stride: _IntOrPair = 1,
-    pad: _IntOrPair = 0,
+    stride: _PerAxis = 1,
+    pad: _PerAxis = 0,
     outsize: Sequence[int | None] | None = None,
     **kwargs: Any,
 ) -> chainer.Variable:
@@ -64,9 +70,9 @@ def dilated_convolution_2d(
     x: _Input,
     W: _Input,
     b: _Input = None,
-    stride: _IntOrPair = 1,
-    pad: _IntOrPair = 0,
-    dilate: _IntOrPair = 1,
+    stride: _PerAxis = 1,
+    pad: _PerAxis = 0,
+    dilate: _PerAxis = 1,
     cover_all: bool = False,
 ) -> chainer.Variable:
     """:func:`chainer.functions.dilated_convolution_2d`. The shapes are a convolution's."""
@@ -74,7 +80,7 @@ def dilated_convolution_2d(
 
 
 def depthwise_convolution_2d(
-    x: _Input, W: _Input, b: _Input = None, stride: _IntOrPair = 1, pad: _IntOrPair = 0
+    x: _Input, W: _Input, b: _Input = None, stride: _PerAxis = 1, pad: _PerAxis = 0
 ) -> chainer.Variable:
     """:func:`chainer.functions.depthwise_convolution_2d`.
 
@@ -84,3 +90,109 @@ def depthwise_convolution_2d(
     multiplier, channels, *kernel = W.shape
     by_channel = chainer.functions.swapaxes(W, 0, 1).reshape(channels * multiplier, 1, *kernel)
     return convolution_2d(x, by_channel, b, stride, pad, groups=channels)
+
+
+def _with_axes(x: _Input, count: int) -> _Input:
+    if len(x.shape[2:]) != count:
+        raise ValueError(
+            f"x must be (images, channels) and {count} more {'axes' if count > 1 else 'axis'}, "
+            f"but it is {x.shape}"
+        )
+    return x
+
+
+def convolution_nd(
+    x: _Input,
+    W: _Input,
+    b: _Input = None,
+    stride: _PerAxis = 1,
+    pad: _PerAxis = 0,
+    cover_all: bool = False,
+    dilate: _PerAxis = 1,
+    groups: int = 1,
+) -> chainer.Variable:
+    """:func:`chainer.functions.convolution_nd`.
+
+    ``W`` is (out, in / groups, k1, k2, ...). With more than three axes, Chainer's own code runs.
+
+    >>> import numpy
+    >>> x, W = numpy.ones((2, 3, 8, 8, 8), "f"), numpy.ones((16, 3, 3, 3, 3), "f")
+    >>> convolution_nd(x, W, stride=2, pad=1).shape
+    (2, 16, 4, 4, 4)
+    """
+    node = ConvolutionND(len(x.shape[2:]), stride, pad, cover_all, dilate, groups)
+    return _apply(node, x, W, b)
+
+
+def convolution_1d(
+    x: _Input,
+    W: _Input,
+    b: _Input = None,
+    stride: _PerAxis = 1,
+    pad: _PerAxis = 0,
+    cover_all: bool = False,
+    dilate: _PerAxis = 1,
+    groups: int = 1,
+) -> chainer.Variable:
+    """:func:`chainer.functions.convolution_1d`. ``x`` is (images, in, length)."""
+    return convolution_nd(_with_axes(x, 1), W, b, stride, pad, cover_all, dilate, groups)
+
+
+def convolution_3d(
+    x: _Input,
+    W: _Input,
+    b: _Input = None,
+    stride: _PerAxis = 1,
+    pad: _PerAxis = 0,
+    cover_all: bool = False,
+    dilate: _PerAxis = 1,
+    groups: int = 1,
+) -> chainer.Variable:
+    """:func:`chainer.functions.convolution_3d`. ``x`` is (images, in, depth, height, width)."""
+    return convolution_nd(_with_axes(x, 3), W, b, stride, pad, cover_all, dilate, groups)
+
+
+def deconvolution_nd(
+    x: _Input,
+    W: _Input,
+    b: _Input = None,
+    stride: _PerAxis = 1,
+    pad: _PerAxis = 0,
+    outsize: Sequence[int] | None = None,
+    dilate: _PerAxis = 1,
+    groups: int = 1,
+) -> chainer.Variable:
+    """:func:`chainer.functions.deconvolution_nd`.
+
+    ``W`` is (in, out / groups, k1, k2, ...). With more than three axes, Chainer's own code runs.
+    """
+    node = DeconvolutionND(len(x.shape[2:]), stride, pad, outsize, dilate, groups)
+    return _apply(node, x, W, b)
+
+
+def deconvolution_1d(
+    x: _Input,
+    W: _Input,
+    b: _Input = None,
+    stride: _PerAxis = 1,
+    pad: _PerAxis = 0,
+    outsize: Sequence[int] | None = None,
+    dilate: _PerAxis = 1,
+    groups: int = 1,
+) -> chainer.Variable:
+    """:func:`chainer.functions.deconvolution_1d`. ``x`` is (images, in, length)."""
+    return deconvolution_nd(_with_axes(x, 1), W, b, stride, pad, outsize, dilate, groups)
+
+
+def deconvolution_3d(
+    x: _Input,
+    W: _Input,
+    b: _Input = None,
+    stride: _PerAxis = 1,
+    pad: _PerAxis = 0,
+    outsize: Sequence[int] | None = None,
+    dilate: _PerAxis = 1,
+    groups: int = 1,
+) -> chainer.Variable:
+    """:func:`chainer.functions.deconvolution_3d`. ``x`` is (images, in, depth, height, width)."""
+    return deconvolution_nd(_with_axes(x, 3), W, b, stride, pad, outsize, dilate, groups)

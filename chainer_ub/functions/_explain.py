@@ -11,7 +11,9 @@ from chainer_ub.convolution.problem import Task
 def _describe(task: Task, segment: Stretch) -> str:
     option = segment.option
     text = f"{segment.repeats} x {option.algorithm}({option.size})"
-    if option.bands > 1:
+    if option.bands > 1 and task.problem.depth:
+        text += f" in {option.bands} or more pieces"
+    elif option.bands > 1:
         text += f" in {len(bands.split(task, option.bands).tops)} bands"
     return text
 

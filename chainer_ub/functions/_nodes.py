@@ -6,13 +6,19 @@ derivatives: one ``backward`` serves them all, to any order.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import chainer
 import numpy
-from chainer.functions.connection import convolution_2d, deconvolution_2d
+from chainer.functions.connection import (
+    convolution_2d,
+    convolution_nd,
+    deconvolution_2d,
+    deconvolution_nd,
+)
 from chainer.utils import conv
 
 from chainer_ub._arrays import Shape
@@ -21,7 +27,7 @@ from chainer_ub._chainer.layouts import in_usual_order
 from chainer_ub.convolution import runtime
 from chainer_ub.convolution.cudnn.engine import GpuEngine
 from chainer_ub.convolution.engine import Engine
-from chainer_ub.convolution.problem import Array, Axis, Operands, Pass, Problem
+from chainer_ub.convolution.problem import FLAT, Array, Axis, Operands, Pass, Problem, crossed
 from chainer_ub.functions._checks import on_one_device, whole_numbers
 from chainer_ub.functions._context import Context, cudnn_mode, memory_pool
 from chainer_ub.functions._fused import Op
@@ -39,6 +45,8 @@ class _Layer(NamedTuple):
     context: Context
     layouts: tuple[str | None, ...]
     """Of x, w and y."""
+    labels: tuple[str, str, str]
+    """Chainer's names for the nodes of the three passes."""
 
 
 class _PassNode(QuickChecks):
@@ -49,8 +57,10 @@ class _PassNode(QuickChecks):
 
     def _compute(self, inputs: Sequence[Array], dtype: Any) -> tuple[Array]:
         self.retain_inputs((0, 1))
-        (problem, (engine, settings, caller), layouts), kind = self.layer, self.kind
+        (problem, (engine, settings, caller), layouts, _), kind = self.layer, self.kind
         shape: Shape = problem.shapes(len(inputs[0]))[kind]
+        if is_signal := inputs[0].ndim == 3:
+            shape = shape[:2] + shape[3:]
         if layout := layouts[kind]:
             shape = raw_shape(shape, layout)
         if engine.xp is numpy and math.prod(shape) * dtype.itemsize >= memory.SMALLEST_BYTES:
@@ -64,6 +74,8 @@ class _PassNode(QuickChecks):
         arrays[first], arrays[second] = inputs[:2]
         if any(layouts):
             arrays = list(map(in_usual_order, arrays, layouts))
+        if is_signal:
+            arrays = [array[:, :, None] for array in arrays]
         runtime.shared.run(engine, problem, kind, Operands(*arrays, *inputs[2:]), settings, caller)
         return (out,)
 
@@ -71,13 +83,14 @@ class _PassNode(QuickChecks):
         self, indexes: Sequence[int], grads: Sequence[chainer.Variable]
     ) -> list[chainer.Variable]:
         roles = _INPUTS[self.kind]
-        problem, context, layouts = self.layer
-        layer = _Layer(problem, context.for_backward(), layouts)
+        problem, context, layouts, labels = self.layer
+        layer = _Layer(problem, context.for_backward(), layouts, labels)
         known = {self.kind: grads[0], **dict(zip(roles, self.get_retained_inputs(), strict=True))}
 
         def gradient(index: int) -> Sequence[chainer.Variable]:
             if index == 2:
-                return _BiasGradient(layer.context.engine, layer.layouts[self.kind]).apply(grads)
+                dtype = self.inputs[2].dtype
+                return _BiasGradient(context.engine, layouts[self.kind], dtype).apply(grads)
             node = _Gradient(layer, roles[index], known[roles[index]].dtype)
             return node.apply([known[role] for role in _INPUTS[node.kind]])
 
@@ -90,7 +103,7 @@ class _Gradient(_PassNode):
 
     @property
     def label(self) -> str:
-        return ("Deconvolution2DFunction", "Convolution2DGradW", "Convolution2DFunction")[self.kind]
+        return self.layer.labels[self.kind]
 
     @property
     def _impl_name(self) -> str:
@@ -104,8 +117,8 @@ class _Gradient(_PassNode):
 
 
 class _BiasGradient(QuickChecks):
-    def __init__(self, engine: Engine, layout: str | None) -> None:
-        self.engine, self.layout = engine, layout
+    def __init__(self, engine: Engine, layout: str | None, dtype: Any) -> None:
+        self.engine, self.layout, self.dtype = engine, layout, dtype
 
     def check_layout_forward(self, inputs: Sequence[chainer.Variable]) -> None:
         """A gradient has its variable's layout."""
@@ -113,27 +126,90 @@ class _BiasGradient(QuickChecks):
     def forward(self, inputs: Sequence[Array]) -> tuple[Array]:
         images = in_usual_order(inputs[0], self.layout)
         self.shape = images.shape
-        return (self.engine.sum_channels(images),)
+        if images.ndim != 4:
+            images = images.reshape(*self.shape[:2], math.prod(self.shape[2:-1]), self.shape[-1])
+        return (self.engine.sum_channels(images).astype(self.dtype, copy=False),)
 
     def backward(
         self, indexes: Sequence[int], grads: Sequence[chainer.Variable]
     ) -> list[chainer.Variable]:
-        per_channel = chainer.functions.reshape(grads[0], (1, grads[0].size, 1, 1))
+        shape = 1, grads[0].size, *[1] * (len(self.shape) - 2)
+        per_channel = chainer.functions.cast(grads[0], self.inputs[0].dtype).reshape(shape)
         return [chainer.functions.broadcast_to(per_channel, self.shape).as_layout(self.layout)]
+
+
+class _Geometry(NamedTuple):
+    """A layer's options, each with a value for every axis."""
+
+    stride: Shape
+    pad: Shape
+    dilate: Shape
+    groups: int
+    cover_all: bool = False
+    outsize: Shape | None = None
+    """Set for a deconvolution."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _problem(geometry: _Geometry, given: Shape, w_shape: Shape) -> Problem:
+    """Of a layer whose input images have the ``given`` sizes."""
+    stride, pad, dilate, groups, cover_all, outsize = geometry
+    out_channels, group_in, *kernel = w_shape
+    if out_channels % groups:
+        raise ValueError(f"groups={groups} does not divide the {out_channels} rows of W")
+    if outsize is not None:
+        sizes, outs = outsize, given
+    else:
+        each_axis = zip(given, kernel, stride, pad, [cover_all] * len(given), dilate, strict=True)
+        sizes, outs = given, tuple(conv.get_conv_outsize(*each) for each in each_axis)
+        if min(outs) <= 0:
+            raise ValueError(
+                f"the {crossed(kernel)} kernel with dilate {dilate} is larger than the "
+                f"{crossed(given)} input with pad {pad}"
+            )
+    axes = list(map(Axis, sizes, outs, kernel, stride, pad, dilate))
+    problem = Problem(group_in * groups, out_channels, groups, FLAT, FLAT)
+    return problem.with_axes(axes if len(axes) > 1 else [FLAT, *axes])
 
 
 class LayerNode(_PassNode):
     """Stands before one of Chainer's nodes, and takes from it the arguments and type checks."""
 
+    groups: int
+    labels: tuple[str, str, str]
+
+    def _geometry(self, x: Array, w: Array) -> _Geometry:
+        raise NotImplementedError
+
+    def forward(self, inputs: Sequence[Array]) -> tuple[Array]:
+        image_layout, w_layout = self.input_layouts[:2]
+        x, w = in_usual_order(inputs[0], image_layout), in_usual_order(inputs[1], w_layout)
+        if not on_one_device(inputs):
+            places = ", ".join(str(chainer.backend.get_device_from_array(a)) for a in inputs)
+            raise ValueError(f"a convolution's x, W and b must be on one device, not on {places}")
+        problem = _problem(self._geometry(x, w), x.shape[2:], w.shape)
+        context = Context.capture(inputs[1], len(x) * w.size * problem.positions)
+        is_special = getattr(self, "cudnn_fast", False) or image_layout or w_layout
+        if is_special and not (isinstance(context.engine, GpuEngine) and cudnn_mode().use_cudnn):
+            raise RuntimeError("'cudnn_fast' and its memory layouts need CuPy arrays and use_cudnn")
+        self.layer = _Layer(problem, context, (image_layout, w_layout, image_layout), self.labels)
+        return self._compute(inputs, x.dtype)
+
+
+class _Node2D(LayerNode):
+    labels = "Deconvolution2DFunction", "Convolution2DGradW", "Convolution2DFunction"
     sy: int
     sx: int
     ph: int
     pw: int
     dy: int
     dx: int
-    groups: int
 
     def check_options(self) -> None:
+        positive = self.sy, self.sx, self.dy, self.dx, self.groups
+        is_plain = {*map(type, positive), type(self.ph), type(self.pw)} == {int}
+        if is_plain and min(positive) > 0 <= min(self.ph, self.pw):
+            return  # The usual case, which a tiny layer would notice.
         self.sy, self.sx = whole_numbers("stride", (self.sy, self.sx), 1)
         self.ph, self.pw = whole_numbers("pad", (self.ph, self.pw), 0)
         self.dy, self.dx = whole_numbers("dilate", (self.dy, self.dx), 1)
@@ -143,65 +219,80 @@ class LayerNode(_PassNode):
         outsize = getattr(self, "outh", None), getattr(self, "outw", None)
         return self.sy, self.sx, self.ph, self.pw, self.dy, self.dx, self.groups, outsize
 
-    def _sizes(self, x: Array, w: Array) -> tuple[Sequence[int], Sequence[int]]:
-        """The height and width of the convolution's input, and of its output."""
-        raise NotImplementedError
-
-    def _problem(self, x: Array, w: Array) -> Problem:
-        if len(w) % self.groups:
-            raise ValueError(f"groups={self.groups} does not divide the {len(w)} rows of W")
-        (height, width), (rows, columns) = self._sizes(x, w)
-        out_channels, group_in, kh, kw = w.shape
-        return Problem(
-            group_in * self.groups,
-            out_channels,
-            self.groups,
-            Axis(height, rows, kh, self.sy, self.ph, self.dy),
-            Axis(width, columns, kw, self.sx, self.pw, self.dx),
-        )
-
-    def forward(self, inputs: Sequence[Array]) -> tuple[Array]:
-        image_layout, w_layout = self.input_layouts[:2]
-        x, w = in_usual_order(inputs[0], image_layout), in_usual_order(inputs[1], w_layout)
-        if not on_one_device(inputs):
-            places = ", ".join(str(chainer.backend.get_device_from_array(a)) for a in inputs)
-            raise ValueError(f"a convolution's x, W and b must be on one device, not on {places}")
-        problem = self._problem(x, w)
-        context = Context.capture(inputs[1], len(x) * w.size * problem.positions)
-        is_special = getattr(self, "cudnn_fast", False) or image_layout or w_layout
-        if is_special and not (isinstance(context.engine, GpuEngine) and cudnn_mode().use_cudnn):
-            raise RuntimeError("'cudnn_fast' and its memory layouts need CuPy arrays and use_cudnn")
-        self.layer = _Layer(problem, context, (image_layout, w_layout, image_layout))
-        return self._compute(inputs, x.dtype)
+    def _steps(self) -> tuple[Shape, Shape, Shape, int]:
+        return (self.sy, self.sx), (self.ph, self.pw), (self.dy, self.dx), self.groups
 
 
-# These two keep the names of Chainer's nodes, by which exporters and hooks know them.
-class Convolution2DFunction(LayerNode, convolution_2d.Convolution2DFunction):
+class _NodeND(LayerNode):
+    labels = "DeconvolutionND", "ConvolutionNDGradW", "ConvolutionND"
+    stride: Shape
+    pad: Shape
+    dilate: Shape
+
+    def check_options(self) -> None:
+        if not 1 <= self.ndim <= 3:
+            self.__class__ = type(self).__bases__[-1]  # Chainer's own.
+            return
+        self.stride = whole_numbers("stride", self.stride, 1)
+        self.pad = whole_numbers("pad", self.pad, 0)
+        self.dilate = whole_numbers("dilate", self.dilate, 1)
+        (self.groups,) = whole_numbers("groups", (self.groups,), 1)
+
+    def checked_options(self) -> Any:
+        outs = getattr(self, "outs", None)
+        return self.stride, self.pad, self.dilate, self.groups, outs is None or tuple(outs)
+
+    def _check_groups(self, channels: int, side: str) -> None:
+        if channels % self.groups:  # Chainer's own error.
+            raise TypeError(f"The number of groups must be a divisor of that of {side} channels")
+
+
+# These keep the names of Chainer's nodes, by which exporters and hooks know them.
+class Convolution2DFunction(_Node2D, convolution_2d.Convolution2DFunction):
     kind = Pass.FORWARD
 
-    def _sizes(self, x: Array, w: Array) -> tuple[Sequence[int], Sequence[int]]:
-        (height, width), (kh, kw) = x.shape[2:], w.shape[2:]
-        outs = (
-            conv.get_conv_outsize(height, kh, self.sy, self.ph, self.cover_all, self.dy),
-            conv.get_conv_outsize(width, kw, self.sx, self.pw, self.cover_all, self.dx),
-        )
-        if min(outs) <= 0:
-            raise ValueError(
-                f"the {kh}x{kw} kernel with dilate {self.dy, self.dx} is larger than the "
-                f"{height}x{width} input with pad {self.ph, self.pw}"
-            )
-        return (height, width), outs
+    def _geometry(self, x: Array, w: Array) -> _Geometry:
+        return _Geometry(*self._steps(), bool(self.cover_all))
 
 
-class Deconvolution2DFunction(LayerNode, deconvolution_2d.Deconvolution2DFunction):
+class Deconvolution2DFunction(_Node2D, deconvolution_2d.Deconvolution2DFunction):
     kind = Pass.BACKWARD_DATA
 
-    def _sizes(self, x: Array, w: Array) -> tuple[Sequence[int], Sequence[int]]:
+    def _geometry(self, x: Array, w: Array) -> _Geometry:
         settle_outsize(self, x, w)
-        return whole_numbers("outsize", (self.outh, self.outw), 0), x.shape[2:]
+        return _Geometry(
+            *self._steps(), outsize=whole_numbers("outsize", (self.outh, self.outw), 0)
+        )
+
+
+class ConvolutionND(_NodeND, convolution_nd.ConvolutionND):
+    kind = Pass.FORWARD
+
+    def _geometry(self, x: Array, w: Array) -> _Geometry:
+        self._check_groups(x.shape[1], "input")
+        self._check_groups(len(w), "output")
+        return _Geometry(self.stride, self.pad, self.dilate, self.groups, bool(self.cover_all))
+
+
+class DeconvolutionND(_NodeND, deconvolution_nd.DeconvolutionND):
+    kind = Pass.BACKWARD_DATA
+    outs: Shape | None
+
+    def _geometry(self, x: Array, w: Array) -> _Geometry:
+        self._check_groups(x.shape[1], "input")
+        if self.outs is None:
+            axes = map(
+                Axis, x.shape[2:], x.shape[2:], w.shape[2:], self.stride, self.pad, self.dilate
+            )
+            outs = [axis.reach(axis.out) - 2 * axis.pad for axis in axes]
+            self.outs = whole_numbers("the output's size", outs, 1)
+        outsize = whole_numbers("outsize", self.outs, 0)
+        return _Geometry(self.stride, self.pad, self.dilate, self.groups, outsize=outsize)
 
 
 OPS = {
     "convolution_2d": Op([Convolution2DFunction], None),
     "deconvolution_2d": Op([Deconvolution2DFunction], None),
+    "convolution_nd": Op([ConvolutionND], None),
+    "deconvolution_nd": Op([DeconvolutionND], None),
 }

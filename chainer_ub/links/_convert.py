@@ -10,12 +10,12 @@ import chainer
 import chainer.links as L
 
 from chainer_ub.functions._context import running
-from chainer_ub.links._convolution import CONVOLUTIONS
+from chainer_ub.links._convolution import CONVOLUTIONS, SHORTHANDS
 from chainer_ub.links._normalization import BatchNormalization
 from chainer_ub.links._patch import patch_this_thread
 
 _Model = TypeVar("_Model")
-_OURS = {**CONVOLUTIONS, L.BatchNormalization: BatchNormalization}
+_OURS = {**CONVOLUTIONS, **SHORTHANDS, L.BatchNormalization: BatchNormalization}
 
 
 class _UsersLink(chainer.Link):

@@ -58,5 +58,5 @@ def trace(model: chainer.Link, inputs: Sequence[Any]) -> list[runtime.Request]:
             y.grad_var = chainer.Variable(y.xp.zeros_like(y.raw_array), layout=y.layout)
         chainer.backward(outputs)
     if not calls:
-        raise ValueError("the model ran no two-dimensional convolution")
+        raise ValueError("the model ran no convolution of one to three dimensions")
     return calls

@@ -113,6 +113,28 @@ def test_convolution_and_deconvolution(device, name, use_cudnn):
     assert (algorithms_used() == {"im2col"}) == (use_cudnn == "never")
 
 
+@pytest.mark.parametrize(
+    ("sizes", "kernel", "options", "dtype", "limit"),
+    [
+        ((41,), (5,), {"stride": 2, "dilate": 2, "cover_all": True}, "f", "64MiB"),
+        ((5, 6, 7), (3, 3, 3), {"pad": 1, "groups": 2}, "e", "64MiB"),
+        ((6, 6, 7), (3, 2, 2), {"stride": 2, "cover_all": True}, "d", "64MiB"),
+        ((4, 5, 6), (3, 1, 1), {"pad": (1, 0, 0)}, "f", "64MiB"),
+        ((3, 13, 11), (2, 3, 3), {"pad": 1}, "f", "8KiB"),
+    ],
+)
+def test_signals_and_volumes(device, sizes, kernel, options, dtype, limit):
+    x = random(2, 2 * options.get("groups", 1), *sizes, dtype=dtype)
+    w, b = random(4, 2, *kernel, dtype=dtype), random(4, dtype=dtype)
+    y = random(*F.convolution_nd(x, w, **options).shape, dtype=dtype)
+    back = {name: value for name, value in options.items() if name != "cover_all"}
+    with settings(ub_workspace_limit=limit):
+        check(device, ub.functions.convolution_nd, (x, w, b), **options)
+        check(device, ub.functions.deconvolution_nd, (y, w, b[: x.shape[1]]), outsize=sizes, **back)
+    assert algorithms_used() - {"im2col"}
+    assert ("pieces" in ub.explain()) == (limit == "8KiB")
+
+
 @pytest.mark.parametrize(("x_type", "w_type"), ["ee", "ef", "fe", "fd", "dd"])
 def test_types(device, x_type, w_type):
     x, w, b = convolution_case(PROBLEMS["3x3"], 4, "float16")

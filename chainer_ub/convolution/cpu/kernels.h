@@ -8,6 +8,7 @@
 
 #include "bias.h"
 #include "direct.h"
+#include "folds.h"
 #include "im2col.h"
 /* Built here as well, so that the checksum covers all that a pass runs. */
 #include "../../ops/products.h"
