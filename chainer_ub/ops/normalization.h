@@ -7,8 +7,6 @@
 #define SHORTEST_ROW 16
 /* So many terms are summed as `real` before they join a double. */
 #define SHORT_SUM 64
-/* A channel of up to so many bytes is fetched while the one before it is written. */
-#define PREFETCHED_BYTES (128 << 10)
 
 #if ONCE
 /* Values up to zero are multiplied by `slope`, and all are then held between `low` and `high`. The
@@ -89,6 +87,13 @@ INLINE vec NAME(load_up_to)(const real *from, i64 count) {
     return v;
 }
 
+/* The processor's own prefetching suits only rows of many pages. Shorter ones fetch the next row
+ * or the one after, and the shortest the next channel's. */
+INLINE i64 NAME(distance_ahead)(const NAME(Slab) *s, i64 pitch) {
+    const i64 bytes = s->inner * REAL_BYTES;
+    return bytes < 1024 ? s->inner : bytes < 2048 ? 2 * pitch : bytes < 8192 ? pitch : 0;
+}
+
 #define LANE_NUMBER(i, unused) i
 
 INLINE void NAME(sum_along_rows)(const int has_gy, const int activated, NAME(Slab) *s,
@@ -96,12 +101,16 @@ INLINE void NAME(sum_along_rows)(const int has_gy, const int activated, NAME(Sla
     vec t[TERMS];
     UNROLL for (int k = 0; k <= SHIFT; k++) t[k] = s->terms[k][0] - ZERO;
     const i64 inner = s->inner, whole = inner - inner % LANES;
+    const i64 ahead = NAME(distance_ahead)(s, s->pitch);
+    const i64 gy_ahead = NAME(distance_ahead)(s, s->gy_pitch);
     /* A row's last vector overlaps the one before it. */
     const vec newness = (vec){EACH_LANE(LANE_NUMBER, 0)} - (real)(LANES - inner % LANES);
     /* Two of each take turns, so that an addition need not wait for the last. */
     vec sum = ZERO, product = ZERO, other_sum = ZERO, other_product = ZERO;
 #define ADD(i, KEPT)                                                              \
     {                                                                             \
+        __builtin_prefetch(x + i + ahead);                                        \
+        if (has_gy) __builtin_prefetch(gy + i + gy_ahead);                        \
         vec d = AT(x + i) - t[CENTRE];                                            \
         vec a = has_gy ? NAME(incoming)(activated, b, t, d, AT(gy + i)) : d;      \
         a = KEPT(a), d = KEPT(d);                                                 \
@@ -162,7 +171,8 @@ INLINE void NAME(combine)(const int has_gy, const int activated, const NAME(Slab
     const int is_long = s->inner >= SHORTEST_ROW;
     const int streams =
         is_long && width * REAL_BYTES % 64 == 0 && NAME(is_streamed)(s->out, s->outer * s->pitch);
-    const i64 ahead = s->outer * width * REAL_BYTES <= PREFETCHED_BYTES ? width : 0;
+    const i64 ahead = NAME(distance_ahead)(s, s->pitch);
+    const i64 gy_ahead = NAME(distance_ahead)(s, s->gy_pitch);
     vec t[TERMS];
     UNROLL for (int k = 0; k < TERMS; k++) t[k] = s->terms[k][0] - ZERO;
     for (i64 row = 0; row < s->outer; row++) {
@@ -170,8 +180,9 @@ INLINE void NAME(combine)(const int has_gy, const int activated, const NAME(Slab
         real *out = s->out + row * s->pitch;
         for (i64 next = 0; is_long && next < width; next += LANES) {
             const i64 i = MIN(next, width - LANES);
-            __builtin_prefetch(x + i + ahead, 0, 2);
-            if (has_gy) __builtin_prefetch(gy + i + ahead, 0, 2);
+            __builtin_prefetch(x + i + ahead);
+            if (has_gy) __builtin_prefetch(gy + i + gy_ahead);
+            if (!streams) __builtin_prefetch(out + i + ahead, 1);
             NAME(store)(streams, out + i,
                         NAME(outgoing)(has_gy, activated, &b, t, AT(x + i), AT(gy + i)));
         }
