@@ -86,3 +86,15 @@ node_backward = Event(_backprop_utils, "backprop_step")
 
 The input gradients map each input's ``VariableNode`` to a list of terms, which the node adds to.
 """
+
+optimizer_update = Event(chainer.GradientMethod, "update")
+"""``(optimizer, lossfun=None, *args, **kwds)``, unless its class has an ``update`` of its own."""
+
+gradients_norm = Event(chainer.optimizer_hooks.gradient_clipping, "_sum_sqnorm_grads")
+"""``(params)``, in ``GradientClipping``. It returns the squared norm and its device."""
+
+
+@functools.cache
+def rule_arithmetic(rule_class: type) -> Event:
+    """``(rule, param)``, on a CPU, after the rule's hooks and with its state made."""
+    return Event(rule_class, "update_core_cpu")

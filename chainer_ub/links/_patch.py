@@ -15,7 +15,7 @@ from typing import Any
 
 import chainer
 
-from chainer_ub._chainer import events, quick
+from chainer_ub._chainer import events, quick, updates
 from chainer_ub.functions._accumulation import add_in_place
 from chainer_ub.functions._context import memory_pool, running
 from chainer_ub.functions._table import OPS
@@ -30,7 +30,7 @@ class _ThisThread(threading.local):
 
 
 _this_thread = _ThisThread()
-_open_patches: list[None] = []  # A counter that threads can change without a lock.
+_open_patches = updates.open_patches
 
 
 def _switch(proceed: Callable[..., Any], node: chainer.FunctionNode, inputs: Sequence[Any]) -> Any:
@@ -64,6 +64,7 @@ def _subscribe() -> None:
     events.node_applied.everywhere(_switch, last=True)
     events.backward_pass.everywhere(_backward, last=True)
     events.node_backward.everywhere(_node_backward, last=True)
+    updates.subscribe()
     for stock in CONVOLUTIONS:
         events.link_forward(stock).everywhere(_name_link)
 

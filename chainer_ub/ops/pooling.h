@@ -98,3 +98,4 @@ EXPORT void NAME(max_pool_gradient)(int threads, const Pooling *p, real *gx, rea
 }
 
 #include "copies.h"
+#include "update.h"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import chainer
 
-from chainer_ub._chainer import fields, snapshots
+from chainer_ub._chainer import fields, snapshots, updates
 from chainer_ub._chainer.seeding import seeded
 from chainer_ub.collectives._group import Facts, require_same
 from chainer_ub.collectives._tensors import Store
@@ -25,7 +25,6 @@ from chainer_ub.parallel._parameters import (
     describe,
     parameters_of,
 )
-from chainer_ub.parallel._rules import blockwise
 from chainer_ub.parallel._scope import Scope
 from chainer_ub.parallel._steps import Steps, Turn
 from chainer_ub.parallel._ties import Tie, names_in
@@ -110,7 +109,7 @@ class Coordinator:
         update = functools.partial(self._update_inner, accord.seed, args, kwds)
         plain = self.settings.look_ahead is False or self.reducer.options.adagrad
         turn = Turn(update, self._warming_up(), gentle=not plain)
-        with blockwise(params.values()):
+        with updates.fused_in_this_thread():
             if accord.in_step and accord.overlap and backward is not None:
                 self._overlapped(backward, params, turn)
             else:

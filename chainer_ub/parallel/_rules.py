@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chainer
-import numpy
 from chainer.optimizers import (
     ada_grad,
     adam,
@@ -44,9 +42,6 @@ _KNOWN: dict[type, Scaling | None] = {
     rmsprop_graves.RMSpropGravesRule: Scaling("lr", "alpha", ()),
     ada_grad.AdaGradRule: Scaling("lr", "", ("h",)),
 }
-# Each works in place, and reads nothing of a parameter but what a block has.
-_IN_BLOCKS = sgd.SGDRule, momentum_sgd.MomentumSGDRule, nesterov_ag.NesterovAGRule, adam.AdamRule
-_BLOCK_VALUES = 2**15
 
 
 def is_known(rule: chainer.UpdateRule) -> bool:
@@ -63,46 +58,6 @@ def minds_delay(rule: chainer.UpdateRule | None) -> bool:
     return rule is not None and type(rule) is not sgd.SGDRule
 
 
-def _stand_in(array: Array, gradient: Array, **more: Any) -> Any:
-    return types.SimpleNamespace(data=array, grad=gradient, dtype=array.dtype, **more)
-
-
-def _update_in_blocks(rule: chainer.UpdateRule, param: Any) -> None:
-    whole, update = rule.state, type(rule).update_core_cpu
-    arrays = [param.data, param.grad, *whole.values()]
-    if not all(isinstance(each, numpy.ndarray) and each.flags.c_contiguous for each in arrays):
-        return update(rule, param)
-    flat = [array.reshape(-1) for array in arrays]
-    try:
-        for start in range(0, len(flat[0]), _BLOCK_VALUES):
-            data, grad, *state = (array[start : start + _BLOCK_VALUES] for array in flat)
-            fields.set_state(rule, dict(zip(whole, state, strict=True)))
-            update(rule, _stand_in(data, grad))
-    finally:
-        fields.set_state(rule, whole)
-
-
-@contextmanager
-def blockwise(params: Iterable[chainer.Parameter]) -> Iterator[None]:
-    """Inside, the common rules run on blocks that fit in a cache, for the same bits.
-
-    On a whole large array each makes several passes and temporaries, which take longer than a
-    quantized exchange does.
-    """
-    rules = {
-        param.update_rule
-        for param in params
-        if type(param.update_rule) in _IN_BLOCKS and param.size > 2 * _BLOCK_VALUES
-    }
-    for rule in rules:
-        rule.update_core_cpu = functools.partial(_update_in_blocks, rule)
-    try:
-        yield
-    finally:
-        for rule in rules:
-            del rule.update_core_cpu
-
-
 def add_step(
     rule: chainer.UpdateRule, param: chainer.Parameter, unsent: Array, gain: float
 ) -> None:
@@ -113,8 +68,9 @@ def add_step(
     if scaling and gain != 1:
         rule.hyperparam = chainer.optimizer.Hyperparameter(values)
         setattr(rule.hyperparam, scaling.step_size, getattr(values, scaling.step_size) * gain)
+    parts = {"data": target, "grad": param.grad, "dtype": target.dtype, "device": param.device}
     try:
-        type(rule).update_core(rule, _stand_in(target, param.grad, device=param.device))
+        type(rule).update_core(rule, types.SimpleNamespace(**parts))
     finally:
         rule.hyperparam = values
     if not direct:

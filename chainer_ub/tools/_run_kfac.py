@@ -19,7 +19,7 @@ import chainer
 
 import chainer_ub
 from chainer_ub import compat
-from chainer_ub._chainer import fields
+from chainer_ub._chainer import fields, updates
 from chainer_ub.optimizers import KFAC, DistributedKFAC
 
 _OF_ITS_OWN_RULE = {"step", "lr", "momentum", "max_norm", "weight_decay_rate", "rescale_weights"}
@@ -179,6 +179,7 @@ def kfac_in_place(options: Mapping[str, Any] = {}) -> Iterator[None]:
         for module in (chainermn, chainermn.optimizers) if is_open else ():
             replace(module, "create_multi_node_optimizer", multi_node)
 
+    updates.subscribe()  # Inside, the event would be undone with our replacement.
     with undo:
         for name in ("setup", "update", "serialize"):
             original = getattr(chainer.GradientMethod, name)

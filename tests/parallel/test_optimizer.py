@@ -22,9 +22,9 @@ from training import (
 )
 
 import chainer_ub as ub
+from chainer_ub._chainer import updates
 from chainer_ub.collectives._pipeline import Exchange
 from chainer_ub.collectives._sample import Sample
-from chainer_ub.parallel import _rules
 
 any_ranks, several_ranks = on_ranks(1, 2, 3), on_ranks(2, 3)
 STYLES = "lossfun", "backward"
@@ -64,22 +64,14 @@ def test_exact_training_is_one_process_on_the_joined_batch_from_the_first_step()
 
 
 @on_ranks(2)
-def test_large_parameters_update_in_blocks_to_the_same_bits():
-    blocks, stand_in = [], _rules._stand_in
-    for rule in (
-        chainer.optimizers.SGD,
-        momentum,
-        chainer.optimizers.NesterovAG,
-        lambda: Adam(amsgrad=True, adabound=True, weight_decay_rate=0.1),
-    ):
+def test_the_update_is_fused_without_patch_and_gives_chainers_bits():
+    for rule in momentum, lambda: Adam(amsgrad=True, adabound=True, weight_decay_rate=0.1):
         ours = trainee("exact", rule, L.Linear(301, 300))
         stock = rule().setup(copy.deepcopy(ours.target))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(_rules, "_stand_in", lambda *parts: blocks.append(1) or stand_in(*parts))
-            for optimizer, step in itertools.product((ours, stock), range(2)):
-                optimizer.update(lambda: F.sum(optimizer.target.W**2) * (step + 1))  # noqa: B023
+        for optimizer, step in itertools.product((ours, stock), range(2)):
+            optimizer.update(lambda: F.sum(optimizer.target.W**2) * (step + 1))  # noqa: B023
         assert_equal(weights(ours.target), weights(stock.target))
-    assert len(blocks) == 4 * 2 * 3  # Rules, steps, and the blocks of 90,300 values.
+        assert updates.refusals[ours.actual_optimizer] is None and stock not in updates.refusals
 
 
 @any_ranks
