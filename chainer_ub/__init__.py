@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from chainer_ub.functions._explain import explain as explain
     from chainer_ub.links._convert import convert as convert
     from chainer_ub.links._patch import patch as patch
+    from chainer_ub.tools._profile import profile as profile
     from chainer_ub.tools._tune import divide_batch as divide_batch
     from chainer_ub.tools._tune import tune as tune
 
@@ -38,6 +39,7 @@ _HOMES = {
     "divide_batch": "tools._tune",
     "explain": "functions._explain",
     "patch": "links._patch",
+    "profile": "tools._profile",
     "release_memory": "functions._context",
     "tune": "tools._tune",
 }

@@ -33,15 +33,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of K-FAC, such as refresh=50; implies --kfac, and may be repeated",
     )
     add("--no-layers", action="store_true", help="keep Chainer's own layers")
+    add("--profile", action="store_true", help="print where the steps' time went")
+    add("--timeline", metavar="FILE", help="write a timeline for Perfetto; implies --profile")
+    add("-m", action="store_true", dest="is_module", help="the script is a module, as for python")
     add("script")
     add("arguments", nargs=argparse.REMAINDER, default=[], help="the script's own").required = False
 
 
 def run(args: argparse.Namespace) -> int:
-    from chainer_ub.tools._run import run_script
+    from chainer_ub.tools._profile import profile
+    from chainer_ub.tools._run import Program, run_program
 
     options = _options.collect(args.option)
     kfac = dict(args.kfac_option) if args.kfac or args.kfac_option else None
-    return run_script(
-        args.script, args.arguments, args.communicator, options, not args.no_layers, kfac
-    )
+    program = Program(args.script, args.arguments, args.is_module)
+    measured = profile(args.timeline) if args.profile or args.timeline else None
+    return run_program(program, args.communicator, options, not args.no_layers, kfac, measured)

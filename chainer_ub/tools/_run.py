@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import os
 import runpy
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from chainer_ub import _launcher, compat
 from chainer_ub.links._patch import patch
 from chainer_ub.tools import _run_options
+from chainer_ub.tools._profile import profile as Profile
 from chainer_ub.tools._run_guard import stopping_copies
 from chainer_ub.tools._run_options import NCCL
+from chainer_ub.tools._run_summary import Summary
 
 
 def _replace_in_chainermn(
@@ -46,34 +49,65 @@ def _replace_in_chainermn(
         vars(module)["create_communicator"] = create_communicator
 
 
-def _execute(script: str) -> int:
-    try:
-        runpy.run_path(script, run_name="__main__")
-    except SystemExit as leaving:
-        if leaving.code is None or isinstance(leaving.code, int):
-            return leaving.code or 0
-        print(leaving.code, file=sys.stderr)
-        return 1
-    except Exception as error:  # The script's own error deserves its traceback.
-        sys.excepthook(type(error), error, error.__traceback__)
-        return 1
-    return 0
+class Program(NamedTuple):
+    """A script's path, or as with ``python -m`` a module's name."""
+
+    name: str
+    arguments: Sequence[str]
+    is_module: bool = False
+
+    def put_on_path(self) -> None:
+        """As Python would. It raises if there is no such program, and imports nothing."""
+        if not self.is_module:
+            if not os.path.isfile(self.name):
+                raise ValueError(f"there is no script {self.name!r}")
+            sys.path.insert(0, os.path.dirname(os.path.realpath(self.name)))
+            return
+        sys.path.insert(0, os.getcwd())
+        if os.path.isfile(self.name) and self.name.endswith(".py"):
+            raise ValueError(f"{self.name!r} is a script: leave out -m")
+        if not importlib.util.find_spec(self.name.partition(".")[0] or "?"):
+            raise ValueError(f"there is no module {self.name!r}")
+
+    def execute(self) -> int:
+        sys.argv = [self.name, *self.arguments]
+        try:
+            if self.is_module:
+                runpy.run_module(self.name, run_name="__main__", alter_sys=True)
+            else:
+                runpy.run_path(self.name, run_name="__main__")
+        except SystemExit as leaving:
+            if leaving.code is None or isinstance(leaving.code, int):
+                return leaving.code or 0
+            print(leaving.code, file=sys.stderr)
+            return 1
+        except Exception as error:  # The script's own error deserves its traceback.
+            sys.excepthook(type(error), error, error.__traceback__)
+            return 1
+        return 0
 
 
-def run_script(
-    script: str,
-    arguments: Sequence[str],
+def _conclude(summary: Summary, profile: Profile | None) -> None:
+    summary.close()
+    if _launcher.is_first_rank():
+        sys.stderr.write(
+            "\n".join([*([f"\n{profile}\n"] if profile else []), *summary.lines(), ""])
+        )
+
+
+def run_program(
+    program: Program,
     communicator: str | None,
     options: Mapping[str, Any],
     layers: bool,
     kfac: Mapping[str, Any] | None,
+    profile: Profile | None,
 ) -> int:
     """Returns its exit status. If that is not zero, the other ranks are ended.
 
     ``kfac`` has its options, or is None for the script's own optimizers.
     """
-    if not os.path.isfile(script):
-        raise ValueError(f"there is no script {script!r}")
+    program.put_on_path()
     with ExitStack() as parts:
         if _launcher.is_one_of_several():
             parts.enter_context(stopping_copies())
@@ -83,15 +117,15 @@ def run_script(
             communicator, options = _run_options.for_communicator(name, options, kfac is not None)
         replace = functools.partial(_replace_in_chainermn, communicator, options)
         compat.when_imported("chainermn", replace)
-        sys.argv = [script, *arguments]
-        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
         if layers:
             parts.enter_context(patch())
         if kfac is not None:
             from chainer_ub.tools._run_kfac import kfac_in_place
 
             parts.enter_context(kfac_in_place(_run_options.for_kfac(kfac)))
-        status = _execute(script)
+        with profile or nullcontext():
+            parts.callback(_conclude, Summary(layers), profile)
+            status = program.execute()
     if status and "mpi4py.MPI" in sys.modules:
         from chainer_ub.collectives.backends.mpi import abort_job
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import chainer
 
 from chainer_ub import _launcher, compat
+from chainer_ub._chainer.wrapping import Wrappers
 
 # They import mpi4py whether or not the script uses it. Making a communicator is the use.
 _LIBRARIES = {"chainer_ub", "chainermn", "mpi4py"}
@@ -26,22 +26,14 @@ _APART = (
 def stopping_copies() -> Iterator[None]:
     """Inside, the first ``Trainer.run`` or update exits unless the script has used MPI."""
     importers: set[str] = set()
-    hooks = contextlib.ExitStack()
+    hooks = Wrappers()
 
     def wrap(owner: Any, name: str, before: Callable[..., None]) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def around(proceed: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             before(*args, **kwargs)
-            return original(*args, **kwargs)
+            return proceed(*args, **kwargs)
 
-        def undo() -> None:
-            if getattr(owner, name) is wrapper:  # Or the script has put its own around it.
-                setattr(owner, name, original)
-
-        setattr(owner, name, wrapper)
-        hooks.callback(undo)
+        hooks.wrap(owner, name, around)
 
     def note_importer(name: str, globals: Any = None, *_: Any, **__: Any) -> None:
         if name.partition(".")[0] == "mpi4py" and (module := (globals or {}).get("__name__")):
@@ -60,7 +52,7 @@ def stopping_copies() -> Iterator[None]:
         if mpi and mpi.Is_initialized() and not mpi.Is_finalized():
             join()
 
-    with hooks:
+    with contextlib.closing(hooks):
         wrap(builtins, "__import__", note_importer)
         wrap(chainer.training.Trainer, "run", check)
         wrap(chainer.UpdateRule, "update", check)

@@ -1,8 +1,12 @@
 """`chainer-ub run`."""
 
+import importlib
+import json
 import os
+import re
 import sys
 import types
+from pathlib import Path
 
 import chainer
 import chainermn
@@ -46,11 +50,22 @@ def test_an_unchanged_script_gets_our_parts(script):
     assert run.returncode == 0, run.stderr
     assert run.stdout.startswith("__main__ ['-e', '1', '--no-layers'] 1 ")  # One only broadcasts.
     assert int(run.stdout.split()[-1]) > 5 and "chainer_ub: tuning" in run.stderr
+    layers, exchange, update = run.stderr.splitlines()[-3:]
+    assert re.fullmatch("chainer_ub: layers: ours, .* and 2 planned convolution passes", layers)
+    assert re.match(r"chainer_ub: exchange: adaptive.* on 2 ranks; .* in place of 2\d", exchange)
+    assert update == "chainer_ub: update: Adam" and run.stderr.count(update) == 1
 
 
 def test_an_unchanged_script_gets_kfac(script):
-    run = mpiexec(2, "-m", "chainer_ub", "run", "--kfac", "--no-layers", script)
+    (timeline := Path(script).with_name("timeline.json")).write_text("an earlier run's")
+    flags = "--kfac", "--no-layers", "--timeline", timeline
+    run = mpiexec(2, "-m", "chainer_ub", "run", *flags, script)
     assert run.returncode == 0, run.stderr
+    assert run.stderr.endswith("update: DistributedKFAC, Adam\n")
+    assert run.stderr.count("Exchange: auto") == run.stderr.count("In a step this rank sent") == 1
+    assert run.stderr.count("Steps taken: 1.") == run.stderr.count("K-FAC's factors") == 1
+    names = {(e["pid"], e["args"].get("name", e["name"])) for e in json.loads(timeline.read_text())}
+    assert {(n + 1, name) for n in (0, 1) for name in (f"rank {n}", "exchange", "step")} < names
     assert run.stderr.count("DistributedKFAC takes the place of Adam") == 1
     assert run.stdout.startswith("__main__ [] 1 ")  # Its first update broadcasts.
 
@@ -61,15 +76,25 @@ def test_a_script_that_exits_on_one_rank_ends_the_job(script):
     assert "chainer_ub: tuning" not in run.stderr
 
 
-def test_a_plain_script_needs_no_mpi(tmp_path):
-    (tmp_path / "plain.py").write_text("import sys; print('mpi4py' in sys.modules)")
-    assert run_python("-m", "chainer_ub", "run", tmp_path / "plain.py").stdout == "False\n"
+def test_a_module_runs_as_under_python_and_needs_no_mpi(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/__init__.py").write_text("import sys")
+    (tmp_path / "mine/train.py").write_text(
+        "from . import sys; print(__name__, *sys.argv, 'mpi4py' in sys.modules)"
+    )
+    main = "import sys, chainer_ub.cli; del sys.path[0]; sys.exit(chainer_ub.cli.main())"
+    run = run_python("-c", main, "run", "-m", "mine.train", "-m", "--profile", cwd=tmp_path)
+    assert run.stdout == f"__main__ {tmp_path}/mine/train.py -m --profile False\n"
+    assert len(run.stderr.splitlines()) == 3 and "exchange: none" in run.stderr
 
 
 @pytest.mark.parametrize(
     "arguments, message",
     [
         (["absent.py"], "there is no script 'absent.py'"),
+        (["-m", "absent.train"], "there is no module 'absent.train'"),
+        (["-m", __file__], "is a script: leave out -m"),
+        (["--no-layers", "--timeline", f"{__file__}/a", __file__], "Not a directory"),
         (["--communicator", "int3", __file__], "unknown codec 'int3'"),
         (["--communicator", "", __file__], "unknown codec ''"),
         (["--option", "proportion=8", __file__], "cannot take proportion"),
@@ -92,6 +117,8 @@ def test_a_plain_script_needs_no_mpi(tmp_path):
 )
 def test_run_refuses_in_one_line(arguments, message, capsys, monkeypatch):
     monkeypatch.setattr(nccl, "_available", False)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(compat, "when_imported", lambda name, call: None)
     assert cli.main(["run", *arguments]) == 2
     out, err = capsys.readouterr()
     assert message in err and err.count("\n") == 1 and not out
@@ -114,7 +141,9 @@ def run_here(tmp_path, monkeypatch):
     for module in chainermn, chainermn.communicators, chainermn.optimizers:
         for name in vars(module).keys() & {"create_communicator", "create_multi_node_optimizer"}:
             monkeypatch.setattr(module, name, getattr(module, name))
-    monkeypatch.setattr(compat, "when_imported", lambda name, call: call(sys.modules[name]))
+    monkeypatch.setattr(
+        compat, "when_imported", lambda name, call: call(importlib.import_module(name))
+    )
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     return run
