@@ -15,9 +15,11 @@ from typing import Any
 
 import chainer
 
-from chainer_ub._chainer import events, quick, updates
+from chainer_ub._chainer import events, quick, recurrent, updates
 from chainer_ub.functions._accumulation import add_in_place
 from chainer_ub.functions._context import memory_pool, running
+from chainer_ub.functions._recurrent import run_link, run_steps
+from chainer_ub.functions._reused_weights import collect
 from chainer_ub.functions._table import OPS
 from chainer_ub.links._convolution import CONVOLUTIONS
 
@@ -59,12 +61,24 @@ def _name_link(proceed: Callable[..., Any], link: chainer.Link, x: Any) -> Any:
         return proceed(link, x)
 
 
+def _while_patched(subscriber: events.Subscriber) -> events.Subscriber:
+    def call(proceed: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        if named or not (_open_patches or _this_thread.depth):
+            return proceed(*arguments, **named)
+        return subscriber(proceed, *arguments)
+
+    return call
+
+
 @functools.cache
 def _subscribe() -> None:
     events.node_applied.everywhere(_switch, last=True)
     events.backward_pass.everywhere(_backward, last=True)
+    events.node_backward.everywhere(_while_patched(collect), last=True)
     events.node_backward.everywhere(_node_backward, last=True)
     updates.subscribe()
+    recurrent.link_called.everywhere(_while_patched(run_link))
+    recurrent.steps_run.everywhere(_while_patched(run_steps))
     for stock in CONVOLUTIONS:
         events.link_forward(stock).everywhere(_name_link)
 

@@ -5,3 +5,8 @@
 #include "normalization.h"
 #include "pooling.h"
 #include "products.h"
+
+/* Each of these builds on those before it. */
+#include "matmul.h"
+#include "lstm.h"
+#include "recurrent.h"

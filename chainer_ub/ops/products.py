@@ -12,7 +12,7 @@ from chainer_ub._arrays import Array
 from chainer_ub.native.errors import Refusal
 from chainer_ub.native.host import host
 from chainer_ub.native.kernels import Kernels, address, gemm_address, parts_for, structs
-from chainer_ub.ops.base import KERNEL_TYPES, Check, Pairs, made_up
+from chainer_ub.ops.base import KERNEL_TYPES
 
 BLAS_INDEX_LIMIT = 2**31
 _JOBS = structs(Path(__file__).with_suffix(".h"))
@@ -71,11 +71,3 @@ def product(kernels: Kernels, a: Array, b: Array) -> Array:
     with host.single_blas():
         multiply(*map(address, (a, b, c, None)))
     return c
-
-
-def _pairs(kernels: Kernels, xp: object) -> Pairs:
-    a, b = made_up(9, 20), made_up(7, 20).T
-    return [(product(kernels, a, b), a @ b)]
-
-
-CHECK = Check("matrix products", _pairs)
