@@ -29,6 +29,12 @@ from chainer_ub.tools import _models
 LIMITS = 512, 64, 8  # The largest first: the others then reuse its measurements.
 NETWORKS = {"alexnet": 256, "resnet18": 128, "resnet50": 64}
 SAMPLE_SECONDS = 0.02
+# The batch, the channels in and out, the input's sizes, the kernel's side and the stride.
+OTHER_DIMENSIONS = {
+    "1-D, 7 taps": (256, 64, 64, (1024,), 7, 1),
+    "3-D 3x3x3": (16, 32, 32, (32, 32, 32), 3, 1),
+    "3-D 3x3x3, strided": (16, 32, 64, (32, 32, 32), 3, 2),
+}
 
 Step = Callable[[], Any]
 
@@ -67,6 +73,35 @@ def layer_steps(
             for layer, arrays in cases
         ]
         return lambda: [three_passes(*case) for case in shared][-1]
+
+    return step, make_torch_step
+
+
+def nd_steps(device: Any, shape: Sequence[Any], batch: int) -> tuple[Step, Callable[[], Step]]:
+    channels, filters, sizes, side, stride = shape
+    outs, pad = [(size - 1) // stride + 1 for size in sizes], side // 2
+    shapes = (batch, channels, *sizes), (filters, channels, *[side] * len(sizes))
+    random = device.xp.random.default_rng(0)
+    arrays = [
+        random.standard_normal(s, dtype="float32") for s in (*shapes, (batch, filters, *outs))
+    ]
+
+    def step() -> Any:
+        x, w, gy = map(chainer.Variable, arrays)
+        y = F.convolution_nd(x, w, stride=stride, pad=pad)
+        chainer.grad([y], [x, w], [gy])
+        return y.array
+
+    def make_torch_step() -> Step:
+        torch = load_torch()
+        x, w, gy = (torch.from_dlpack(a).requires_grad_() for a in arrays)
+
+        def torch_step() -> Any:
+            y = getattr(torch, f"conv{len(sizes)}d")(x, w, None, stride, pad)
+            torch.autograd.grad(y, (x, w), gy)
+            return y.detach()
+
+        return torch_step
 
     return step, make_torch_step
 
@@ -177,9 +212,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["layers", "networks"])
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
-    parser.add_argument(
-        "--batch", type=int, help="in place of 256 for layers, 256/128/64 for networks"
-    )
+    parser.add_argument("--batch", type=int, help="in place of each case's own")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     device = chainer.get_device("@cupy:0" if args.device == "gpu" else "@numpy")
@@ -187,6 +220,10 @@ def main() -> None:
         groups = {"AlexNet convolutions": ALEXNET, **{layer.name: [layer] for layer in SUITE}}
         cases = [
             (name, args.batch or 256, partial(layer_steps, device, g)) for name, g in groups.items()
+        ]
+        cases[1:1] = [  # Early, since the check may run out of time.
+            (name, args.batch or batch, partial(nd_steps, device, shape))
+            for name, (batch, *shape) in OTHER_DIMENSIONS.items()
         ]
     else:
         cases = [

@@ -71,6 +71,14 @@ def digits_folder(tmp_path_factory):
 
 
 @pytest.fixture
+def thorough(monkeypatch):
+    """A pass's first tuning times every option, as ``tune`` does, whatever the models say."""
+    from chainer_ub.convolution.tuner import Tuner
+
+    monkeypatch.setattr(Tuner, "_survey", Tuner._study)
+
+
+@pytest.fixture
 def timed(monkeypatch):
     """The (task, setup) pairs that the tuner has timed."""
     from chainer_ub.convolution import timing

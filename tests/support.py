@@ -125,6 +125,7 @@ def algorithms_used():
 
 def forget_plans():
     """What a new process would know: the database alone."""
+    runtime.shared.save()
     runtime.shared = runtime.Runtime()
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 import sqlite3
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,7 @@ from chainer_ub.native.errors import warn
 APPLICATION_ID = int.from_bytes(b"chub", "big")
 FORMAT_VERSION = 1
 _LOCK_TIMEOUT_SECONDS = 20
+_SECONDS_BETWEEN_WRITES = 2.0  # A commit takes longer than tuning a small layer does.
 
 _BUILD = re.compile(r"kernels [0-9a-f]{8}")
 # SQLite has a class of error for a corrupt file, but reports these as it does a locked one.
@@ -132,11 +134,19 @@ def _read(connection: sqlite3.Connection, engine: str, task: str) -> Record:
 
 
 def _write(
-    connection: sqlite3.Connection, key: tuple[str, str], record: Record, replace: bool
+    connection: sqlite3.Connection, records: Mapping[tuple[str, str], Record], replace: bool
 ) -> None:
     connection.execute("BEGIN IMMEDIATE")
     for statement in (*(() if _has_schema(connection) else _SCHEMA), _TRUST):
         connection.execute(statement)
+    for key, record in records.items():
+        _insert(connection, key, record, replace)
+    connection.execute("COMMIT")
+
+
+def _insert(
+    connection: sqlite3.Connection, key: tuple[str, str], record: Record, replace: bool
+) -> None:
     if replace:
         connection.execute("DELETE FROM timings WHERE engine = ? AND task = ?", key)
         connection.execute("DELETE FROM trust WHERE engine = ? AND task = ?", key)
@@ -147,7 +157,7 @@ def _write(
         " SET setup_seconds = excluded.setup_seconds,"
         " seconds_per_position = excluded.seconds_per_position"
         " WHERE seconds_per_position IS NULL",
-        [(*key, *what, *(time or (None, None))) for what, time in record.timings.items()],
+        [(*key, *what, *(taken or (None, None))) for what, taken in record.timings.items()],
     )
     connection.executemany(
         "INSERT OR IGNORE INTO checks VALUES (?, ?, ?, ?)",
@@ -155,7 +165,6 @@ def _write(
     )
     if record.timings:
         connection.execute("INSERT OR IGNORE INTO trust VALUES (?, ?, ?, 0)", (*key, record.trust))
-    connection.execute("COMMIT")
 
 
 _ERRORS = sqlite3.Error, OSError, UnicodeDecodeError
@@ -173,6 +182,10 @@ class Database:
         self._files = HostFiles(self.path)
         self._readable = self._writable = True
         self._records: dict[tuple[str, str], Record] = {}
+        self.waiting: dict[tuple[str, str], Record] = {}
+        """What :meth:`save_soon` has not written yet."""
+        self._next_write = 0.0
+        self._tasks: dict[Path, tuple[object, set[str]]] = {}
 
     def record(self, engine: str, task: str) -> Record:
         key = engine, task
@@ -190,8 +203,23 @@ class Database:
         """Adds to what the file has of the record or, with ``replace``, supersedes its times."""
         key = engine, task
         if self._writable:
-            record = self._records[key]
-            self._attempt("write", lambda connection: _write(connection, key, record, replace))
+            records = {key: self._records[key]}
+            self._attempt("write", lambda connection: _write(connection, records, replace))
+
+    def save_soon(self, engine: str, task: str) -> None:
+        """Like :meth:`save`, but the records of a few seconds share a transaction."""
+        self.waiting[engine, task] = self._records[engine, task]
+        self.flush_if_due()
+
+    def flush_if_due(self) -> None:
+        if time.monotonic() >= self._next_write:
+            self.flush()
+
+    def flush(self) -> None:
+        records, self.waiting = self.waiting, {}
+        if records and self._writable:
+            self._attempt("write", lambda connection: _write(connection, records, False))
+            self._next_write = time.monotonic() + _SECONDS_BETWEEN_WRITES
 
     def save_passes(self) -> None:
         """Lets short runs add up to a review. Little is lost if it fails, so it does not warn."""
@@ -227,13 +255,30 @@ class Database:
         """This host's record, then the other hosts'."""
         if not (self._readable and os.path.exists(self.path)):
             return
-        yield self._attempt("read", lambda connection: _read(connection, *key)) or Record()
+        if self._may_have(self._files.own, key[1]):
+            yield self._attempt("read", lambda connection: _read(connection, *key)) or Record()
         for path in self._files.others() if self._readable else ():
+            if not self._may_have(path.absolute, key[1]):
+                continue
             # What is wrong with another host's file is for that host to report and to mend.
             found, address = Record(), f"{path.as_uri()}?mode=ro"
             with suppress(*_ERRORS), _connect(address, uri=True, timeout=0.2) as connection:
                 found = _read(connection, *key)
             yield found
+
+    def _may_have(self, find: Callable[[], Path], task: str) -> bool:
+        """Spares opening a file for each new layer. After an error, reading will report it."""
+        try:
+            status = (path := find()).stat()
+            version = status.st_ino, status.st_mtime_ns, status.st_size
+            if path not in self._tasks or self._tasks[path][0] != version:
+                with _connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=0.2) as connection:
+                    query = "SELECT task FROM timings UNION SELECT task FROM checks"
+                    rows = connection.execute(query) if _has_schema(connection) else ()
+                    self._tasks[path] = version, {name for (name,) in rows}
+        except _ERRORS:
+            return True
+        return task in self._tasks[path][1]
 
     def _attempt(
         self, action: str, work: Callable[[sqlite3.Connection], Record | None]

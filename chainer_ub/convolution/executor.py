@@ -152,22 +152,24 @@ def prepare(engine: Engine, task: Task, plan: Plan, batch: int) -> Run:
 def _plain_run(engine: Engine, task: Task, setup: Setup, repeats: int, workspace: int) -> Run:
     """Equal micro-batches without copies: the usual plan, and a tiny layer notices each step."""
     (_, inner), size = inner_task(task, setup), setup.size
-    places = _places(task, setup)
+    places, firsts = _places(task, setup)[3:], range(0, repeats * size, size)
 
     def execute(operands: Operands, limit: int) -> None:
         x, w, y, bias = operands
         with engine.workspace(workspace, limit) as memory:
-            own = _buffers(setup, places, memory)[3:]
+            own = _buffers(setup, places, memory) if places else []
             series = Series(inner, size, w, _dense_bias(task, bias), own, False)
             with setup.algorithm.open(series) as run:
-                for first in range(0, repeats * size, size):
+                if repeats == 1:
+                    return run(x, y)
+                for first in firsts:
                     run(x[first : first + size], y[first : first + size])
 
     return execute
 
 
-def run_once(engine: Engine, task: Task, setup: Setup, operands: Operands) -> None:
+def run_once(engine: Engine, task: Task, setup: Setup, operands: Operands, limit: int = 0) -> None:
     """Runs a whole batch with one setup, in a workspace of NaNs that exposes any stale read."""
-    with engine.workspace(workspace_bytes(task, setup) or 0, 0) as memory:
+    with engine.workspace(workspace_bytes(task, setup) or 0, limit) as memory:
         memory.fill(0xFF)
         _run_all(task, [(setup, ceil_div(len(operands.x), setup.size))], operands, memory)

@@ -27,6 +27,7 @@ from chainer_ub.convolution.planner import (
 )
 from chainer_ub.convolution.problem import Array, Operands, Pass, Problem, Task, per_channel
 from chainer_ub.convolution.tuner import Constraints, Tuner
+from chainer_ub.convolution.verification import Verifier
 from chainer_ub.native.errors import Refusal
 
 _REMEMBERED = 4096  # Ever-changing image sizes must not fill the memory.
@@ -81,6 +82,8 @@ class _Choices:
     options: list[Option]
     plans: dict[int | None, tuple[Plan, executor.Run]] = field(default_factory=dict)
     """By WD's share."""
+    entries: dict[tuple[str, int | None], Entry] = field(default_factory=dict)
+    """By layer and share."""
 
 
 class _Tracing(threading.local):
@@ -140,15 +143,23 @@ class Runtime:
         self._precedents: dict[tuple[Hashable, ...], tuple[Plan, str]] = {}
         self._dividers: dict[Hashable, Divider] = {}
         self._database: Database | None = None
+        self._verifier = Verifier()
 
     @property
     def database(self) -> Database:
         path = default_path().absolute()
         if self._database is None or self._database.path != path:
+            self.save()
             self._database = Database(path)
         return self._database
 
+    def save(self) -> None:
+        """Writes the measurements that are still waiting."""
+        if self._database:
+            self._database.flush()
+
     def save_passes(self) -> None:
+        self.save()
         if self._database:
             self._database.save_passes()
 
@@ -180,16 +191,18 @@ class Runtime:
             choices = self._choices.get(call.key) or self._choose(call, operands)
             if choices.tuner.count_pass():
                 choices = self._review(call, operands, choices)
-            share = self._share(call, choices.options)
+            if self._database and self._database.waiting:
+                self._database.flush_if_due()
+            share = None if settings.total is None else self._share(call, choices.options)
+            plan, execute = self._plan(call, choices, share)
         while True:
-            with self.lock:
-                plan, execute = self._plan(call, choices, share)
             try:
                 return execute(operands, choices.tuner.limit)
             except (MemoryError, Refusal) as error:
                 with self.lock:
                     if not self._replace(call, operands, choices, plan, error):
                         raise
+                    plan, execute = self._plan(call, choices, share)
 
     def _review(self, call: Request, operands: Operands, choices: _Choices) -> _Choices:
         if not choices.tuner.review(operands, choices.options):
@@ -202,7 +215,8 @@ class Runtime:
         self._precedents = {k: v for k, v in self._precedents.items() if k[:2] != family}
         for divider in self._dividers.values():
             divider.reconsider()
-        return _remember(self._choices, call.key, _Choices(tuner, self.tune(call, operands, tuner)))
+        choices = _Choices(tuner, self._options(call, operands, tuner))
+        return _remember(self._choices, call.key, choices)
 
     def _replace(
         self, call: Request, operands: Operands, choices: _Choices, plan: Plan, error: Exception
@@ -213,25 +227,29 @@ class Runtime:
         else:
             choices.tuner.dropped |= {segment.option.key for segment in plan.segments}
         if options := choices.tuner.options(operands, call.subject):
-            choices.options, choices.plans = options, {}
+            choices.options, choices.plans, choices.entries = options, {}, {}
         else:
             self._choices.pop(call.key, None)  # The next call starts afresh.
         return bool(options)
 
-    def tune(self, call: Request, operands: Operands, tuner: Tuner | None = None) -> list[Option]:
-        """A pass's options, of which some add up to its batch."""
-        tuner = tuner or self._tuner(call, call.task)
-        return tuner.options(operands, call.subject) or self._refuse(call)
+    def tune(self, call: Request, operands: Operands) -> list[Option]:
+        """All of a pass's options, for one who has the time. Some add up to its batch."""
+        return self._options(call, operands, self._tuner(call, call.task), thorough=True)
+
+    def _options(
+        self, call: Request, operands: Operands, tuner: Tuner, thorough: bool = False
+    ) -> list[Option]:
+        return tuner.options(operands, call.subject, thorough) or self._refuse(call)
 
     def _tuner(self, call: Request, task: Task) -> Tuner:
-        return Tuner(call.engine, task, call.batch, call.settings, self.database)
+        return Tuner(call.engine, task, call.batch, call.settings, self.database, self._verifier)
 
     def _choose(self, call: Request, operands: Operands) -> _Choices:
         tuner, options = self._tuner(call, call.task), []
         # Weighing every option again for each new image size would cost more than it gains.
         if precedent := self._precedents.get(self._kin(call)):
             options, tuner.remark = tuner.revisit(precedent[0]), precedent[1]
-        choices = _Choices(tuner, options or self.tune(call, operands, tuner))
+        choices = _Choices(tuner, options or self._options(call, operands, tuner))
         return _remember(self._choices, call.key, choices)
 
     def _kin(self, call: Request) -> tuple[Hashable, ...]:
@@ -254,7 +272,9 @@ class Runtime:
             if settings.total is None and not settings.deterministic:
                 _remember(self._precedents, self._kin(call), (plan, remark))
         plan, execute = choices.plans[share]
-        entry = Entry(caller.name, task, batch, plan, settings, share is not None, remark)
+        if not (entry := choices.entries.get((caller.name, share))):
+            entry = Entry(caller.name, task, batch, plan, settings, share is not None, remark)
+            _remember(choices.entries, (caller.name, share), entry)
         _remember(self.entries, (caller.name, task, batch), entry)
         return plan, execute
 
@@ -273,8 +293,7 @@ class Runtime:
         if _is_finite(task, operands[task.kind]):
             return
         with self.lock:
-            options = tuner.options(operands, call.subject)
-        options = [o for o in options if not engine.algorithm(task, o.algorithm).spreads(task)]
+            options = tuner.options(operands, call.subject, contained=True)
         front = pareto_front(options, batch)
         if plan := fastest_plan(options, batch, share) or next(iter(front), None):
             run = executor.prepare(engine, task, plan, batch)

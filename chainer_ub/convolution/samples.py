@@ -11,7 +11,8 @@ from chainer_ub.convolution.problem import Array, Operands, Problem, Shape, Task
 from chainer_ub.native.kernels import MULTIPLICATIONS_PER_VALUE
 
 _LARGE_WORK, _LARGE_AREA = 2**28, 2**15  # Either makes an image large.
-_PATCH_SHARE = 64
+_PATCH_SHARE, _BATCH_SHARE = 64, 8
+_WHOLE_TILES = 12  # Rows, for tiles of any size.
 _LEAST_PATCH_WORK = 2**23  # Less would time the call itself.
 
 
@@ -50,24 +51,44 @@ def _corner(array: Array, shape: Shape) -> Array:
     return array[tuple(map(slice, shape))]
 
 
-def patch(whole: Sample, room: int) -> Sample:
-    """One small image that runs in ``room`` bytes, or else ``whole``."""
-    task, setup = whole.task, Setup(whole.setup.algorithm, 1)
+def _smaller(whole: Sample, problem: Problem, room: int) -> Sample | None:
+    """One image of that problem, if it runs in ``room`` bytes."""
+    task, setup = whole.task._replace(problem=problem), Setup(whole.setup.algorithm, 1)
     x, w, y, bias = whole.operands
 
-    def part(array: Array, shape: Shape, is_staged: bool) -> Array:
+    def cut(array: Array, shape: Shape, is_staged: bool) -> Array:
         if is_staged:
             return _corner(array, shape)
         return array[0].reshape(-1)[: math.prod(shape)].reshape(shape)  # Any values will do.
 
+    needed = workspace_bytes(task, setup)
+    if needed is None or needed > room:
+        return None
+    x, y = cut(x, problem.x_shape(1), task.staged[0]), cut(y, problem.y_shape(1), task.staged[2])
+    return Sample(task, setup, Operands(x, w, y, bias))
+
+
+def patch(whole: Sample, room: int) -> Sample:
+    """One small image that runs in ``room`` bytes, or else ``whole``."""
+    p = whole.task.problem
     for halvings in range(12):
-        problem = _patch_problem(task.problem, _patch_positions(task.problem) >> halvings)
-        needed = workspace_bytes(task._replace(problem=problem), setup)
-        if needed is not None and needed <= room:
-            x = part(x, problem.x_shape(1), task.staged[0])
-            y = part(y, problem.y_shape(1), task.staged[2])
-            return Sample(task._replace(problem=problem), setup, Operands(x, w, y, bias))
+        if found := _smaller(whole, _patch_problem(p, _patch_positions(p) >> halvings), room):
+            return found
     return two_bands(whole)
+
+
+def part(whole: Sample, room: int) -> Sample:
+    """Of a few large images, an eighth of the batch, which is enough to stand for all of it."""
+    p, axis = whole.task.problem, whole.task.problem.axes[whole.task.problem.outer]
+    if whole.setup.bands > 1:
+        return two_bands(whole)
+    batch = len(whole.operands.x)
+    if whole.setup.size > 1 or 2 * batch >= _BATCH_SHARE or not is_large(p):
+        return whole
+    length = (
+        max(axis.out * batch // (_BATCH_SHARE * _WHOLE_TILES), 1, axis.span // 2) * _WHOLE_TILES
+    )
+    return _smaller(whole, p.with_outer(axis.cropped(length)), room) or whole
 
 
 def two_bands(whole: Sample) -> Sample:

@@ -32,7 +32,7 @@ _HOPELESS = 1.5  # Times the best cost, for an algorithm that has stopped improv
 _HOPELESS_ON_A_PATCH = 2.0
 _AGREEMENT = 1.25  # Samples within this ratio bear each other out.
 _LARGE_PASSES = 5.0  # What timing on large images may cost.
-_REFUSED = Timing(math.inf, math.inf)
+REFUSED = Timing(math.inf, math.inf)
 
 
 def _time(
@@ -53,6 +53,10 @@ def _time(
                 break
             calls = min(8, 1 + int(_SAMPLE_SECONDS / max(best, 1e-9)))
     return Timing(opened - opening + engine.clock() - now, best / task.problem.positions)
+
+
+def once(engine: Engine, sample: Sample, memory: Array) -> Timing:
+    return _time(engine, *sample, memory, 0)
 
 
 def _costs(record: Record, task: Task, batch: int) -> dict[str, dict[int, float]]:
@@ -156,7 +160,7 @@ class _Bench:
         except (MemoryError, Failure):
             return None
         except Refusal:
-            return _REFUSED
+            return REFUSED
 
     def _preview(self, ordered: Sequence[Setup]) -> None:
         """The algorithms take turns, so that one disturbance does not meet all samples of one."""
@@ -170,7 +174,7 @@ class _Bench:
             due = {name: samples.patch(whole, len(self._memory)) for name, whole in due.items()}
         for _ in range(3 if self._is_large else 1):
             for name, sample in list(due.items()):
-                timing = self._try(sample, 0) or _REFUSED
+                timing = self._try(sample, 0) or REFUSED
                 self._openings[name] = min(timing.setup, self._openings.get(name, math.inf))
                 rate = timing.per_position / sample.setup.size
                 earlier = self._previews.get(name, math.inf)
@@ -197,11 +201,12 @@ class _Bench:
         sample, expected = self._sample(setup), self._expected(setup)
         is_first = math.isinf(self._rate())
         enough = _ENOUGH_SECONDS
-        if self._is_large:
-            enough = min(enough, self._pass_seconds(min(expected, self._rate())) / 16)
+        if not self._engine.is_erratic:
+            one_pass = self._pass_seconds(min(expected, self._rate()))
+            enough = min(enough, one_pass / 16 if self._is_large else one_pass + _SAMPLE_SECONDS)
         start, found = self._engine.clock(), [self._try(sample, enough)]
         seconds = self._engine.clock() - start
-        if found[0] is None or found[0] is _REFUSED:
+        if found[0] is None or found[0] is REFUSED:
             return found[0]
         rate = found[0].per_position / setup.size
         self._spent += min(seconds, self._pass_seconds(expected)) if is_first else seconds

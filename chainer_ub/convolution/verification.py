@@ -5,7 +5,9 @@ The data are made up, because a user's may be all zeros or hold NaNs, which woul
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 
 import numpy
 
@@ -17,6 +19,23 @@ from chainer_ub.convolution.reference import Reference
 BROKEN = 0.01  # A smaller error is an algorithm's own rounding.
 _IMAGES = 4  # Two micro-batches of two, which shows offsets and accumulation.
 _TINY = 2.0**-30  # Like a small gradient, this vanishes if a library converts it to float16.
+_CHANNELS, _ROUNDING_CHANNELS, _GROUPS = 32, 128, 3
+_WIDEST_VECTOR = 16
+_REMEMBERED = 4096
+
+
+def _fewer(count: int, most: int) -> int:
+    """With as many left over from whole vectors, and so through the same code."""
+    return min(count, most + count % _WIDEST_VECTOR)
+
+
+def _narrowed(task: Task, rounds_much: bool) -> Problem:
+    """Rounding grows with the channels of a sum, up to a block of the product."""
+    p, sums = task.problem, _ROUNDING_CHANNELS if rounds_much else _CHANNELS
+    group_in = _fewer(p.group_in, sums if task.kind is Pass.FORWARD else _CHANNELS)
+    group_out = _fewer(p.group_out, sums if task.kind is Pass.BACKWARD_DATA else _CHANNELS)
+    groups = _fewer(p.groups, _WIDEST_VECTOR) if p.group_in == 1 else min(p.groups, _GROUPS)
+    return p._replace(in_channels=groups * group_in, out_channels=groups * group_out, groups=groups)
 
 
 def _probe_problem(problem: Problem, values: int) -> Problem:
@@ -33,9 +52,7 @@ def _probe_problem(problem: Problem, values: int) -> Problem:
 class Probe:
     """Operands for a task, and the reference's result from them, computed in float64."""
 
-    def __init__(self, engine: Engine, task: Task) -> None:
-        with engine.workspace(0, limit=0):
-            pass  # Frees a kept workspace, to which the arrays below would add.
+    def __init__(self, engine: Engine, task: Task, limit: int = 0) -> None:
         problem = _probe_problem(task.problem, engine.probe_values)
         self._engine = engine
         self._task = task._replace(problem=problem, staged=(False, False, False))
@@ -54,13 +71,20 @@ class Probe:
         self._operands = Operands(*arrays)
         wide = self._task._replace(dtype="float64")
         self._expected = arrays[task.kind] = wide.empty(engine.xp, arrays[task.kind].shape)
-        run_once(engine, wide, Setup(Reference(engine.xp), 1), Operands(*arrays))
+        run_once(
+            engine,
+            wide,
+            Setup(Reference(engine.xp), 1 if engine.is_erratic else 2),
+            Operands(*arrays),
+            limit,
+        )
         # The floor keeps a result that happens to cancel from condemning a sound algorithm.
         floor = 0.1 * self._unit * math.sqrt(self._expected.size)
         self._scale = max(self._distance(None), floor)
 
     def _distance(self, result: Array | None) -> float:
-        total, step = 0.0, ceil_div(len(self._expected), _IMAGES)
+        parts = _IMAGES if self._engine.is_erratic else 1
+        total, step = 0.0, ceil_div(len(self._expected), parts)
         for first in range(0, len(self._expected), step):  # In parts, to spare memory.
             part = slice(first, first + step)
             difference = self._expected[part] - (0 if result is None else result[part])
@@ -77,6 +101,40 @@ class Probe:
         size = next((size for size in offered if (sizes[size] or 0) <= limit), offered[-1])
         result = self._operands[self._task.kind]
         result.fill(math.nan)
-        run_once(self._engine, self._task, Setup(algorithm, size), self._operands)
+        run_once(self._engine, self._task, Setup(algorithm, size), self._operands, limit)
         error = self._distance(result) / self._scale
         return math.inf if math.isnan(error) else error
+
+
+class Verifier:
+    """Holds the errors found so far. Layers that come down to one probe share it.
+
+    cuDNN picks its kernels by shape, so it meets the layer's own channels. Our kernels run the same
+    code for any number of whole vectors, so they meet few.
+    """
+
+    def __init__(self) -> None:
+        self._errors: dict[tuple[Algorithm, Task], float | None] = {}
+
+    def comparer(
+        self, engine: Engine, task: Task, limit: int
+    ) -> Callable[[Algorithm], float | None]:
+        """Gives :meth:`Probe.error`, and keeps its probes' arrays for as long as it is held."""
+
+        @functools.cache
+        def probe(small: Task) -> Probe:
+            return Probe(engine, small, limit)
+
+        def error(algorithm: Algorithm) -> float | None:
+            problem = (
+                task.problem if engine.is_erratic else _narrowed(task, algorithm.is_speculative)
+            )
+            problem = _probe_problem(problem, engine.probe_values)
+            small = task._replace(problem=problem, staged=(False, False, False))
+            if (algorithm, small) not in self._errors:
+                if len(self._errors) >= _REMEMBERED:
+                    self._errors.clear()
+                self._errors[algorithm, small] = probe(small).error(algorithm, limit)
+            return self._errors[algorithm, small]
+
+        return error

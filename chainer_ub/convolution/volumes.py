@@ -66,7 +66,6 @@ class Folded(Algorithm):
             and depth.stride == depth.dilate == 1
             and not (task.staged[0] or task.staged[2])
             and min(p.group_in, p.group_out) >= _FEWEST_CHANNELS
-            and points * folds.tile_count(depth, points) <= _WORTHWHILE * depth.kernel * depth.out
         )
 
     def spreads(self, task: Task) -> bool:
@@ -77,7 +76,12 @@ class Folded(Algorithm):
         return self._inner.tolerance(self._fold(task)[1]) * (0.7 if self._points else 1)
 
     def is_promising(self, task: Task) -> bool:
-        return self._suits(task) and self._inner.is_promising(self._fold(task)[1])
+        depth, points = task.problem.depth or FLAT, self._points
+        return (
+            self._suits(task)
+            and points * folds.tile_count(depth, points) <= _WORTHWHILE * depth.kernel * depth.out
+            and self._inner.is_promising(self._fold(task)[1])
+        )
 
     def buffers(self, task: Task, size: int) -> Sequence[int] | None:
         """The pieces of x and y, the filter at the points, and then the inner algorithm's."""

@@ -60,6 +60,7 @@ def _tune_calls(model: chainer.Link, inputs: Sequence[Any], comm: Any) -> list[R
     with failing_together(comm), chainer.using_device(model.device):
         for call in mine:
             _options(call)
+    runtime.shared.save()
     database = runtime.shared.database
     measured = {_family(call): database.record(*_family(call)) for call in mine}
     for records in gather(comm, measured):
@@ -89,6 +90,7 @@ def _curve(model: chainer.Link, calls: Sequence[Request], total: int) -> list[fl
     with chainer.using_device(model.device):
         for key, call in {call.key: call for call in calls}.items():
             curves[key] = planner.seconds_by_batch(_options(call), total)
+    runtime.shared.save()
     return numpy.sum([curves[call.key] for call in calls], axis=0).tolist()
 
 

@@ -3,15 +3,25 @@ import re
 import shutil
 import socket
 import sqlite3
+import types
 import warnings
 from contextlib import closing
 from pathlib import Path
 
 import pytest
-from support import ROOT, assert_matches_stock, entries, forget_plans, random, run_python, settings
+from support import (
+    ROOT,
+    assert_matches_stock,
+    entries,
+    forget_plans,
+    random,
+    run_python,
+    settings,
+    value_and_gradients,
+)
 
 import chainer_ub as ub
-from chainer_ub.convolution import database
+from chainer_ub.convolution import database, runtime
 from chainer_ub.convolution.cpu.engine import CpuEngine, current_engine
 from chainer_ub.convolution.database import Database, Record, Timing
 from chainer_ub.native import library
@@ -20,6 +30,7 @@ from chainer_ub.native import library
 def train(channels=4):
     arrays = random(4, channels, 8, 8), random(4, channels, 3, 3)
     assert_matches_stock(ub.functions.convolution_2d, arrays)
+    runtime.shared.save()
 
 
 def train_expecting_one_warning(match):
@@ -73,6 +84,20 @@ def test_text_stays_text_and_a_measurement_replaces_a_skip(database_path):
     assert Database(database_path).record(*key).timings == {("a", 1, 1): Timing(1.0, 2.0)}
 
 
+def test_the_records_of_a_few_seconds_share_a_write(database_path, monkeypatch):
+    def stored():
+        with closing(sqlite3.connect(database_path)) as connection:
+            return connection.execute("SELECT count(DISTINCT task) FROM timings").fetchone()[0]
+
+    now, arrays = 10**9, (random(4, 4, 8, 8), random(4, 4, 3, 3))
+    monkeypatch.setattr(database, "time", types.SimpleNamespace(monotonic=lambda: now))
+    value_and_gradients(ub.functions.convolution_2d, arrays)
+    assert stored() == 1
+    now += 3
+    ub.functions.convolution_2d(*arrays)  # It has its plan, and still writes what waits.
+    assert stored() == 3
+
+
 DAMAGE = {
     "garbage": lambda data: b"not a database " * 99,
     "truncated": lambda data: data[: len(data) // 2],
@@ -123,7 +148,9 @@ def test_a_read_only_database_is_still_read(database_path, monkeypatch, timed):
         monkeypatch.setattr(
             sqlite3,
             "connect",
-            lambda path, *a, **k: connect(f"file:{path}?mode=ro", *a, uri=True, **k),
+            lambda path, uri=False, **k: connect(
+                path if uri else f"file:{path}?mode=ro", uri=True, **k
+            ),
         )
     train_expecting_one_warning("cannot write .*readonly")
     assert {task.problem.in_channels for task, _ in timed} == {5}

@@ -35,7 +35,7 @@ def results(function, x, w, gy, **options):
         ("packed", 1, {"stride": 2}),
     ],
 )
-def test_they_stay_where_chainer_has_them(monkeypatch, algorithm, taps, options):
+def test_they_stay_where_chainer_has_them(monkeypatch, thorough, algorithm, taps, options):
     def favour(engine, task, setup, *rest):
         return Timing(0.0, setup.size * (1e-7 if setup.algorithm.name == algorithm else 1e-6))
 

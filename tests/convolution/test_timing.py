@@ -16,7 +16,7 @@ from support import (
 )
 
 import chainer_ub as ub
-from chainer_ub.convolution import runtime, tuner
+from chainer_ub.convolution import runtime, verification
 from chainer_ub.convolution.cpu import direct, im2col, tiled
 from chainer_ub.convolution.cpu.engine import CpuEngine, current_engine
 from chainer_ub.convolution.problem import Operands, Pass
@@ -58,8 +58,8 @@ def machine(monkeypatch):
     for algorithm in (direct.Direct, im2col.Im2col, im2col.Pointwise, tiled._Tiled):
         monkeypatch.setattr(algorithm, "open", lambda *arguments: machine.open(*arguments))
     monkeypatch.setattr(CpuEngine, "clock", lambda self: machine.seconds)
-    monkeypatch.setattr(tuner.Probe, "error", lambda *arguments: 0.0)
-    monkeypatch.setattr(tuner.Probe, "__init__", lambda *arguments: None)
+    monkeypatch.setattr(verification.Probe, "error", lambda *arguments: 0.0)
+    monkeypatch.setattr(verification.Probe, "__init__", lambda *arguments: None)
     monkeypatch.setattr(runtime.Database, "save", lambda *arguments, **options: None)
     return machine
 
@@ -80,6 +80,15 @@ def test_no_one_slow_call_changes_the_plan(machine, problem, batch, policy, seco
         forget_plans()
         machine.events, machine.delay = 0, lambda event, name, slow=slow: seconds * (event == slow)
         assert machine.run(problem, batch, policy=policy)[0] == [("winograd", batch)], slow
+
+
+@pytest.mark.parametrize("batch", [2, 32])
+def test_a_first_call_is_cheap_and_a_review_finds_what_the_models_missed(machine, batch):
+    problem = square(16, 16, 32, 3, pad=1)
+    machine.costs = {"winograd": 1.0, "direct": 0.8}
+    (plan, first), *later = (machine.run(problem, batch) for _ in range(130))
+    assert plan[0][0] == "winograd" and first <= 4 * later[0][1]
+    assert later[-1][0][0][0] == "direct"
 
 
 def test_a_kernel_that_is_compiled_for_each_size_is_not_held_against_it(machine):
@@ -201,7 +210,8 @@ def test_a_first_call_on_large_images_costs_a_few_later_ones(
 ):
     machine.costs = costs
     (plan, first), (_, later) = (machine.run(problem, batch, kind, **options) for _ in "12")
-    assert {name for name, _ in plan} == {min(costs, key=costs.get)}
+    if "total" in options:  # It times every option at once.
+        assert {name for name, _ in plan} == {min(costs, key=costs.get)}
     assert first <= 7.5 * later
 
 

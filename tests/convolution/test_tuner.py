@@ -25,6 +25,7 @@ from chainer_ub.convolution.cpu.engine import CpuEngine
 from chainer_ub.convolution.cpu.im2col import Im2col
 from chainer_ub.convolution.cpu.tiled import Winograd
 from chainer_ub.convolution.database import Timing
+from chainer_ub.convolution.verification import Probe
 
 convolution_2d = ub.functions.convolution_2d
 
@@ -45,14 +46,14 @@ def sizes_in_plans():
     ("policy", "sizes"),
     [("all", {1, 2, 3, 4, 5, 6}), ("power_of_two", {1, 2, 4, 6}), ("undivided", {6})],
 )
-def test_a_policy_names_the_sizes_measured(policy, sizes, timed):
+def test_a_policy_names_the_sizes_measured(policy, sizes, timed, thorough):
     with settings(ub_batch_policy=policy):
         assert_matches_stock(convolution_2d, arrays(6), pad=1)
     assert {setup.size for _, setup in timed} == sizes
     assert sizes_in_plans() <= sizes
 
 
-def test_each_pass_gets_the_plan_that_its_times_favour(monkeypatch):
+def test_each_pass_gets_the_plan_that_its_times_favour(monkeypatch, thorough):
     winners = {
         "forward": ("winograd", 2),
         "backward-data": ("im2col", 1),
@@ -96,7 +97,7 @@ def test_a_growing_batch_is_timed_once_per_doubling(timed):
         timed.clear()
         step(batch)
         tuned += [batch] * bool(timed)
-    assert tuned[:1] == [5] and set(tuned) <= {5, 8, 13, 16, 32}  # At 13 it is no longer tiny.
+    assert tuned[:1] == [5] and len(tuned) <= 5  # Once more where the layer stops being tiny.
 
 
 def test_a_warm_database_needs_no_timing_and_gives_the_same_plans(timed):
@@ -109,7 +110,7 @@ def test_a_warm_database_needs_no_timing_and_gives_the_same_plans(timed):
     assert entries() == before
 
 
-def test_a_slow_algorithm_is_not_timed_at_every_size(monkeypatch):
+def test_a_slow_algorithm_is_not_timed_at_every_size(monkeypatch, thorough):
     seen = {}
 
     def fake(engine, task, setup, *rest):
@@ -145,6 +146,16 @@ def test_a_wrong_algorithm_is_refused_even_when_the_first_data_are_zeros(monkeyp
         assert_matches_stock(convolution_2d, arrays(), pad=1)
         assert "winograd" not in algorithms_used()
         forget_plans()
+
+
+def test_layers_that_differ_by_whole_vectors_of_channels_share_a_comparison(monkeypatch):
+    compared, compare = [], Probe.error
+    monkeypatch.setattr(Probe, "error", lambda *given: compared.append(given[1]) or compare(*given))
+    with settings(cudnn_deterministic=True):
+        for channels, is_new in (48, True), (64, False), (256, False), (65, True):
+            compared.clear()
+            convolution_2d(random(1, channels, 3, 3), random(4, channels, 1, 1))
+            assert bool(compared) == is_new
 
 
 def test_the_reference_runs_when_every_algorithm_is_wrong(monkeypatch):

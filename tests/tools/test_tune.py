@@ -54,7 +54,7 @@ def test_the_model_the_random_state_and_the_reports_are_untouched():
 
 
 def test_a_model_without_convolutions():
-    with pytest.raises(ValueError, match="no two-dimensional convolution"):
+    with pytest.raises(ValueError, match="no convolution"):
         ub.tune(L.Linear(3, 2), random(2, 3))
 
 

@@ -36,7 +36,7 @@ class CpuEngine(Engine):
 
     name = "the CPU engine"
     xp = numpy
-    probe_values = 2**18
+    probe_values = 2**15
 
     def __init__(self, isa: str | None, threads: int) -> None:
         self._kernels = kernels.Kernels(_PACKAGE, isa, threads) if isa else None
