@@ -28,8 +28,11 @@ class DirectNode(FusedNode):
         """For those inputs, or for all."""
         raise NotImplementedError
 
-    def recorded_backward(self, indexes: Sequence[int], grads: Sequence[chainer.Variable]) -> Any:
+    def stock_backward(self, indexes: Sequence[int], grads: Sequence[chainer.Variable]) -> Any:
         return super().backward(indexes, grads)
+
+    def recorded_backward(self, indexes: Sequence[int], grads: Sequence[chainer.Variable]) -> Any:
+        return self.stock_backward(indexes, grads)
 
     def backward(self, indexes: Sequence[int], grads: Sequence[chainer.Variable]) -> Any:
         given, config = grads[0], chainer.config
@@ -45,7 +48,7 @@ class DirectNode(FusedNode):
                 ]
             except Refusal:
                 pass  # Chainer's errors should not seem to follow from it.
-        return super().backward(indexes, grads)
+        return self.stock_backward(indexes, grads)
 
     def kept_input(self, index: int) -> Array:
         """The array that ``get_retained_inputs`` would show, without making a variable for it."""

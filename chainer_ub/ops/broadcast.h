@@ -4,7 +4,8 @@
  * over a block is first gathered into a buffer, so each formula is compiled as one plain loop. */
 
 #define FORMULA_BLOCK (4096 / REAL_BYTES)
-#define FORMULA_TASK (16 * FORMULA_BLOCK)
+#define FORMULA_TASK (8 * FORMULA_BLOCK)
+#define OUT_OF_LINE __attribute__((noinline)) /* For a shorter build. */
 
 #if ONCE
 typedef struct { i64 size, step; } OperandAxis;
@@ -37,8 +38,8 @@ INLINE void NAME(gather_row)(real *restrict to, const void *array, i64 is_mask, 
     if (step == 0) {
         const vec same = ALL(is_mask ? *flags != 0 : *values);
         for (i64 i = 0; i < n; i += LANES) AT(to + i) = same;
-    } else if (is_mask) {
-        for (i64 i = 0; i < n; i++) to[i] = flags[i * step] != 0;
+    } else if (is_mask && step == 1) {
+        for (i64 i = 0; i < n; i++) to[i] = flags[i] != 0;
     } else if (step == 1 && n >= LANES) {
         for (i64 i = 0; i + LANES < n; i += LANES) {
             vec v = AT(values + i);
@@ -48,15 +49,15 @@ INLINE void NAME(gather_row)(real *restrict to, const void *array, i64 is_mask, 
         AT(to + n - LANES) = AT(values + n - LANES);
     } else {
         for (i64 i = 0; i < n; i++) {
-            to[i] = values[i * step];
+            to[i] = is_mask ? flags[i * step] != 0 : values[i * step];
             __asm__(""); /* Not worth vectorizing. */
         }
     }
 }
 
 /* The operand's values at n positions from `first` on: where they lie, or in the buffer. */
-static const real *NAME(gather_operand)(const FormulaOperand *operand, const void *array, i64 first,
-                                        i64 n, real *buffer) {
+static OUT_OF_LINE const real *NAME(gather_operand)(const FormulaOperand *operand, const void *array,
+                                                    i64 first, i64 n, real *buffer) {
     const OperandAxis *axes = operand->axes;
     const i64 last = operand->ndim - 1, size = axes[0].size, step = axes[0].step;
     i64 index[64], at = 0;
@@ -77,8 +78,8 @@ static const real *NAME(gather_operand)(const FormulaOperand *operand, const voi
 
 /* The formula's values at up to a block of positions. They are put in `out`, or in `spare` if
  * that is NULL. Without a formula they are the first operand's, wherever those lie. */
-static const real *NAME(evaluate_block)(const NAME(EvaluationJob) *j, i64 first, i64 n, real *out,
-                                        real *spare, int streams) {
+static OUT_OF_LINE const real *NAME(evaluate_block)(const NAME(EvaluationJob) *j, i64 first, i64 n,
+                                                    real *out, real *spare, int streams) {
     _Alignas(64) real buffers[3][FORMULA_BLOCK + LANES];
     const FormulaOperand *operands[] = {&j->e->a, &j->e->b, &j->e->c};
     const real *in[3] = {buffers[0], buffers[1], buffers[2]};
@@ -129,10 +130,21 @@ INLINE double NAME(sum_of_block)(const real *values, i64 n) {
     return sums[0][0] + rest;
 }
 
-INLINE void NAME(add_block)(double *sums, const real *values, i64 n) {
+INLINE void NAME(add_blocks)(const int count, double *sums, const real *const *blocks, i64 n) {
     i64 i = 0;
-    for (; i + DOUBLES <= n; i += DOUBLES) *(Doubles *)(sums + i) += NAME(as_doubles)(values + i);
-    for (; i < n; i++) sums[i] += values[i];
+    for (; i + DOUBLES <= n; i += DOUBLES) {
+        Doubles sum = NAME(as_doubles)(blocks[0] + i);
+        UNROLL for (int k = 1; k < count; k++) sum += NAME(as_doubles)(blocks[k] + i);
+        *(Doubles *)(sums + i) += sum;
+    }
+    for (; i < n; i++)
+        UNROLL for (int k = 0; k < count; k++) sums[i] += blocks[k][i];
+}
+
+static OUT_OF_LINE void NAME(finish_sums)(const NAME(EvaluationJob) *j, i64 first,
+                                          const double *sums, i64 n) {
+    const double divisor = j->e->divisor;
+    for (i64 i = 0; i < n; i++) j->out[first + i] = sums[i] / divisor;
 }
 
 /* A block holds several whole sums. */
@@ -149,44 +161,62 @@ static void NAME(short_sums_task)(const void *job, i64 index, int thread) {
         memset(sums, 0, count * width * sizeof *sums);
         for (i64 k = 0; k < count; k++)
             for (i64 row = 0; row < rows; row++, values += width)
-                NAME(add_block)(sums + k * width, values, width);
+                NAME(add_blocks)(1, sums + k * width, &values, width);
     }
-    for (i64 i = 0; i < count * width; i++) j->out[first * width + i] = sums[i] / j->e->divisor;
+    NAME(finish_sums)(j, first * width, sums, count * width);
 }
 
-/* One part of the rows, for up to a block of columns. Narrow rows go side by side in a block. */
+/* One part of the rows, for a strip of the columns. Narrow rows go side by side in a block. */
 static void NAME(long_sums_task)(const void *job, i64 index, int thread) {
     const NAME(EvaluationJob) *j = job;
     const i64 rows = j->e->rows, width = j->e->width, parts = j->e->parts;
-    const i64 strips = CEIL_DIV(width, FORMULA_BLOCK), column = index % strips * FORMULA_BLOCK;
+    const i64 strips = CEIL_DIV(width, FORMULA_TASK), column = index % strips * FORMULA_TASK;
     const i64 part = index / strips % parts, k = index / strips / parts;
-    const i64 columns = MIN(FORMULA_BLOCK, width - column), abreast = MAX(1, FORMULA_BLOCK / width);
-    _Alignas(64) real spare[FORMULA_BLOCK + LANES];
-    _Alignas(64) double sums[FORMULA_BLOCK];
-    const i64 used = width == 1 ? 1 : abreast * columns;
+    const i64 columns = MIN(FORMULA_TASK, width - column), abreast = MAX(1, FORMULA_BLOCK / width);
+    _Alignas(64) real spare[4][FORMULA_BLOCK + LANES];
+    _Alignas(64) double sums[FORMULA_TASK];
+    const i64 used = width == 1 ? 1 : abreast * columns, end = CUT(rows, part + 1, parts);
     memset(sums, 0, used * sizeof *sums);
-    for (i64 row = CUT(rows, part, parts), end = CUT(rows, part + 1, parts); row < end; row += abreast) {
-        const i64 n = MIN(abreast, end - row) * columns;
-        const real *values = NAME(evaluate_block)(j, (k * rows + row) * width + column, n, NULL, spare, 0);
-        if (width == 1) sums[0] += NAME(sum_of_block)(values, n);
-        else NAME(add_block)(sums, values, n);
+    for (i64 row = CUT(rows, part, parts), stacked; row < end; row += stacked * abreast) {
+        const i64 first = (k * rows + row) * width + column, count = MIN(abreast, end - row) * columns;
+        stacked = width > 1 && row + 4 * abreast <= end ? 4 : 1; /* For fewer passes over the sums. */
+        for (i64 done = 0; done < count; done += FORMULA_BLOCK) {
+            const i64 n = MIN(FORMULA_BLOCK, count - done);
+            const real *blocks[4] = {NULL};
+            for (i64 i = 0; i < stacked; i++)
+                blocks[i] = NAME(evaluate_block)(j, first + i * abreast * width + done, n, NULL, spare[i], 0);
+            if (width == 1) sums[0] += NAME(sum_of_block)(blocks[0], n);
+            else if (stacked == 4) NAME(add_blocks)(4, sums + done, blocks, n);
+            else NAME(add_blocks)(1, sums + done, blocks, n);
+        }
     }
     for (i64 i = used - 1; i >= columns; i--) sums[i - columns] += sums[i];
     if (parts > 1)
         memcpy(j->partial_sums + (k * parts + part) * width + column, sums, columns * sizeof *sums);
-    else
-        for (i64 i = 0; i < columns; i++) j->out[k * width + column + i] = sums[i] / j->e->divisor;
+    else NAME(finish_sums)(j, k * width + column, sums, columns);
 }
 
-static __attribute__((noinline)) void NAME(evaluate)(int threads, const NAME(EvaluationJob) *job) {
+/* Adds the parts in pairs. */
+static void NAME(join_parts)(const NAME(EvaluationJob) *j, i64 k) {
+    const i64 width = j->e->width, parts = j->e->parts;
+    double *sums = j->partial_sums + k * parts * width;
+    for (i64 gap = 1; gap < parts; gap *= 2)
+        for (i64 part = 0; part + gap < parts; part += 2 * gap) {
+            double *restrict to = sums + part * width;
+            const double *restrict from = sums + (part + gap) * width;
+            for (i64 i = 0; i < width; i++) to[i] += from[i];
+        }
+    NAME(finish_sums)(j, k * width, sums, width);
+}
+
+static OUT_OF_LINE void NAME(evaluate)(int threads, const NAME(EvaluationJob) *job) {
     const Evaluation *e = job->e;
-    const i64 each = e->rows * e->width;
-    if (e->rows == 1) ub_parallel(threads, CEIL_DIV(e->width, FORMULA_TASK), NAME(evaluate_task), job);
+    const i64 each = e->rows * e->width, strips = CEIL_DIV(e->width, FORMULA_TASK);
+    if (e->rows == 1) ub_parallel(threads, strips, NAME(evaluate_task), job);
     else if (each <= FORMULA_BLOCK)
         ub_parallel(threads, CEIL_DIV(e->outer, FORMULA_BLOCK / each), NAME(short_sums_task), job);
-    else
-        ub_parallel(threads, e->outer * e->parts * CEIL_DIV(e->width, FORMULA_BLOCK),
-                    NAME(long_sums_task), job);
+    else ub_parallel(threads, e->outer * e->parts * strips, NAME(long_sums_task), job);
+    for (i64 k = 0; e->parts > 1 && k < e->outer; k++) NAME(join_parts)(job, k);
 }
 
 #define EVALUATION(name, formula)                                                                 \

@@ -17,7 +17,8 @@ from chainer_ub.ops.base import KERNEL_TYPES
 
 _STRUCTS = structs(Path(__file__).with_suffix(".h"))
 _BLOCK_BYTES = 4096  # FORMULA_BLOCK in broadcast.h.
-_BLOCKS_IN_A_PART = 32
+_BLOCKS_IN_A_STRIP = 8  # FORMULA_TASK.
+_BLOCKS_IN_A_PART = 64
 _ENOUGH_TASKS = 64
 
 Operand = tuple[Shape, Shape, numpy.dtype]
@@ -33,8 +34,8 @@ class Layout(NamedTuple):
     """The result's, in the order of its memory."""
     axes: Shape | None
     """Transposes that to the result, unless they are the same."""
-    partial_shape: Shape | None
-    """That of the sums' parts, if there are several. They lie along the middle axis."""
+    partial_sums: int
+    """How many doubles the parts of long sums need."""
 
 
 def _dtype_of(operands: Sequence[Operand]) -> numpy.dtype:
@@ -76,7 +77,7 @@ def _described(shape: Shape, steps: Sequence[int], order: Sequence[int], is_mask
 def _parts(outer: int, rows: int, width: int, block: int) -> int:
     """It does not depend on the thread count, so neither do the sums."""
     parts = math.ceil(rows * min(width, block) / (block * _BLOCKS_IN_A_PART))
-    enough = math.ceil(_ENOUGH_TASKS / (outer * math.ceil(width / block)))
+    enough = math.ceil(_ENOUGH_TASKS / (outer * math.ceil(width / (block * _BLOCKS_IN_A_STRIP))))
     return parts if width == 1 else min(parts, enough)
 
 
@@ -113,5 +114,5 @@ def layout(result: Shape | None, *operands: Operand) -> Layout:
         dtype,
         tuple(result[axis] for axis in stored),
         None if stored == sorted(stored) else tuple(map(stored.index, range(len(stored)))),
-        (outer, parts, width) if parts > 1 else None,
+        outer * parts * width if parts > 1 else 0,
     )

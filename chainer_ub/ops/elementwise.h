@@ -39,7 +39,7 @@ INLINE vec NAME(softplus_excess_of)(vec x) {
 
 INLINE vec NAME(swish_gradient_of)(vec scaled) {
     const vec gate = NAME(sigmoid_of)(scaled);
-    return scaled * gate + gate * (1 - scaled * gate);
+    return gate + scaled * gate * (1 - gate);
 }
 
 INLINE vec NAME(swish_beta_gradient_of)(vec x, vec beta) {
@@ -91,13 +91,14 @@ FORMULA(tanh, NAME(tanh_of)(a))
 FORMULA(tanh_gradient, b * (1 - a * a))
 FORMULA(softplus, (NAME(at_least)(p * a, ZERO) + NAME(softplus_excess_of)(p * a)) * q)
 FORMULA(softplus_gradient, NAME(sigmoid_of)(p * a) * b)
+FORMULA(silu, a * NAME(sigmoid_of)(a))
+FORMULA(silu_gradient, NAME(swish_gradient_of)(a) * b)
 FORMULA(swish, a * NAME(sigmoid_of)(a * b))
 FORMULA(swish_gradient, NAME(swish_gradient_of)(a * b) * c)
 FORMULA(swish_beta_gradient, NAME(swish_beta_gradient_of)(a, b) * c)
 FORMULA(prelu, CHOOSE(vec, a >= 0, a, a * b))
 FORMULA(prelu_gradient, CHOOSE(vec, a >= 0, c, c * b))
 FORMULA(prelu_slope_gradient, CHOOSE(vec, a >= 0, ZERO, a * b))
-FORMULA(sigmoid_gate_gradient, c * b + c * a * b * (1 - b))
 FORMULA(ndtr_gate_gradient, c * b + c * a * p * NAME(exp_of)(q * a * a))
 
 FORMULA(squared_error, (a - b) * (a - b))

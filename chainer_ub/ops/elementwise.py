@@ -64,13 +64,14 @@ REFERENCES: dict[str, Callable[..., Array]] = {
     "tanh_gradient": lambda y, g: g * (1 - y * y),
     "softplus": lambda x, p, q: numpy.logaddexp(p * x, 0) * q,
     "softplus_gradient": lambda x, g, p: _sigmoid(p * x) * g,
+    "silu": lambda x: x * _sigmoid(x),
+    "silu_gradient": lambda x, g: ((s := _sigmoid(x)) + x * s * (1 - s)) * g,
     "swish": lambda x, w: x * _sigmoid(x * w),
-    "swish_gradient": lambda x, w, g: ((s := _sigmoid(x * w)) * x * w + s * (1 - s * x * w)) * g,
+    "swish_gradient": lambda x, w, g: ((s := _sigmoid(x * w)) + x * w * s * (1 - s)) * g,
     "swish_beta_gradient": lambda x, w, g: (y := x * _sigmoid(x * w)) * (x - y) * g,
     "prelu": lambda x, w: _where(x >= 0, x, x * w),
     "prelu_gradient": lambda x, w, g: _where(x >= 0, g, g * w),
     "prelu_slope_gradient": lambda x, g: _where(x >= 0, 0, x * g),
-    "sigmoid_gate_gradient": lambda x, y, g: g * y + g * x * y * (1 - y),
     "ndtr_gate_gradient": lambda x, y, g, p, q: g * y + g * x * p * numpy.exp(q * x * x),
     "squared_error": lambda a, b: (a - b) ** 2,
     "squared_error_gradient": lambda a, b, g, p: g * (a - b) * p,
@@ -100,11 +101,9 @@ def elementwise(
     if constants or divisor != 1:
         job = type(job).from_buffer_copy(job)
         job.divisor, job.p, job.q = (divisor, *constants, 0, 0)[:3]
-    parts = plan.partial_shape and numpy.empty(plan.partial_shape)
+    parts = numpy.empty(plan.partial_sums) if plan.partial_sums else None
     kernels.run(name, job, out, parts, *arrays, *(None,) * (3 - len(arrays)))
-    if plan.partial_shape:
-        numpy.divide(parts.sum(axis=1).reshape(out.shape), divisor, out=out)
-    elif divisor != 1 and job.rows == 1:
+    if divisor != 1 and job.rows == 1:
         out /= divisor
     return out if plan.axes is None else out.transpose(plan.axes)
 

@@ -52,9 +52,10 @@ INLINE vec NAME(reduced_expm1)(vec x, vec *rounded) {
     const int last = REAL_BYTES == 4 ? 5 : 11;
     *rounded = x * (real)M_LOG2E + ROUNDER;
     const vec n = *rounded - ROUNDER, r = x - n * LN2_HIGH - n * LN2_LOW;
-    vec sum = ALL(terms[last]);
-    UNROLL for (int i = last - 1; i >= 0; i--) sum = sum * r + terms[i];
-    return sum * (r * r) + r;
+    const vec square = r * r;
+    vec sum = r * terms[last] + terms[last - 1]; /* Terms go in pairs, for a shorter chain. */
+    UNROLL for (int i = last - 2; i > 0; i -= 2) sum = sum * square + (r * terms[i] + terms[i - 1]);
+    return sum * square + r;
 }
 
 INLINE vec NAME(exp_of)(vec x) {

@@ -9,8 +9,8 @@ typedef struct { i64 outer, classes, inner, is_log, ignored, has_one_gradient; }
 #endif
 
 typedef struct NAME(SoftmaxJob) NAME(SoftmaxJob);
-/* Handles one line, whose first lane is at `position` in (outer, inner). */
-typedef void (*NAME(SoftmaxStep))(const NAME(SoftmaxJob) *j, VectorLine line, i64 position);
+/* Handles the line at `start`, which serves `lanes` positions in (outer, inner) from `position` on. */
+typedef void (*NAME(SoftmaxStep))(const NAME(SoftmaxJob) *j, i64 start, i64 lanes, i64 position);
 struct NAME(SoftmaxJob) {
     const SoftmaxShape *s;
     NAME(SoftmaxStep) step;
@@ -23,13 +23,8 @@ static void NAME(softmax_task)(const void *job, i64 index, int thread) {
     const NAME(SoftmaxJob) *j = job;
     const i64 classes = j->s->classes, inner = j->s->inner, across = CEIL_DIV(inner, LANES);
     for (i64 i = index * j->run; i < MIN(j->lines, (index + 1) * j->run); i++) {
-        if (inner == 1) {
-            j->step(j, NAME(line_of_row)(i * classes, classes), i);
-            continue;
-        }
-        const i64 outer = i / across, column = i % across * LANES, lanes = MIN(LANES, inner - column);
-        const VectorLine line = {outer * classes * inner + column, classes, inner, lanes, lanes};
-        j->step(j, line, outer * inner + column);
+        const i64 outer = inner == 1 ? i : i / across, column = (i - outer * across) * LANES;
+        j->step(j, outer * classes * inner + column, MIN(LANES, inner - column), outer * inner + column);
     }
 }
 
@@ -40,8 +35,9 @@ static void NAME(for_each_line)(int threads, NAME(SoftmaxJob) job) {
     ub_parallel(threads, CEIL_DIV(job.lines, job.run), NAME(softmax_task), &job);
 }
 
-INLINE int NAME(positions_in)(const NAME(SoftmaxJob) *j, VectorLine line) {
-    return j->s->inner == 1 ? 1 : line.lanes;
+INLINE VectorLine NAME(softmax_line_at)(const NAME(SoftmaxJob) *j, i64 start, i64 lanes) {
+    if (j->s->inner == 1) return NAME(line_of_row)(start, j->s->classes);
+    return (VectorLine){start, j->s->classes, j->s->inner, lanes, lanes};
 }
 
 INLINE vec NAME(softmax_total)(const NAME(SoftmaxJob) *j, NAME(LineSum) sum) {
@@ -68,7 +64,7 @@ INLINE vec NAME(softmax_peak)(const NAME(SoftmaxJob) *j, VectorLine line) {
 }
 
 /* The sum of exp(x - peak). The terms go to `out`, unless it is NULL. */
-static vec NAME(sum_of_exponentials)(const NAME(SoftmaxJob) *j, VectorLine line, vec peak, real *out) {
+INLINE vec NAME(sum_of_exponentials)(const NAME(SoftmaxJob) *j, VectorLine line, vec peak, real *out) {
     const real *x = j->x;
     NAME(LineSum) sum = {ZERO, ZERO};
     ALONG(line, {
@@ -79,7 +75,8 @@ static vec NAME(sum_of_exponentials)(const NAME(SoftmaxJob) *j, VectorLine line,
     return NAME(softmax_total)(j, sum);
 }
 
-static void NAME(softmax_line)(const NAME(SoftmaxJob) *j, VectorLine line, i64 position) {
+static void NAME(softmax_line)(const NAME(SoftmaxJob) *j, i64 start, i64 lanes, i64 position) {
+    const VectorLine line = NAME(softmax_line_at)(j, start, lanes);
     const real *x = j->x;
     real *y = j->out;
     const vec peak = NAME(softmax_peak)(j, line);
@@ -93,7 +90,8 @@ static void NAME(softmax_line)(const NAME(SoftmaxJob) *j, VectorLine line, i64 p
     }
 }
 
-static void NAME(softmax_gradient_line)(const NAME(SoftmaxJob) *j, VectorLine line, i64 position) {
+static void NAME(softmax_gradient_line)(const NAME(SoftmaxJob) *j, i64 start, i64 lanes, i64 position) {
+    const VectorLine line = NAME(softmax_line_at)(j, start, lanes);
     const real *ys = j->x, *gys = j->gy;
     real *gx = j->out;
     const int is_log = j->s->is_log;
@@ -117,24 +115,25 @@ INLINE i64 NAME(labelled)(const NAME(SoftmaxJob) *j, i64 start, i64 position, re
     return start + label * j->s->inner;
 }
 
-static void NAME(softmax_loss_line)(const NAME(SoftmaxJob) *j, VectorLine line, i64 position) {
+static void NAME(softmax_loss_line)(const NAME(SoftmaxJob) *j, i64 start, i64 lanes, i64 position) {
+    const VectorLine line = NAME(softmax_line_at)(j, start, lanes);
     const vec peak = NAME(softmax_peak)(j, line);
     const vec log_sum = NAME(log_of)(NAME(sum_of_exponentials)(j, line, peak, NULL));
     const i64 positions = j->s->outer * j->s->inner;
-    for (int i = 0; i < NAME(positions_in)(j, line); i++) {
-        real weight, score = j->x[NAME(labelled)(j, line.start + i, position + i, &weight)];
+    for (int i = 0; i < lanes; i++) {
+        real weight, score = j->x[NAME(labelled)(j, start + i, position + i, &weight)];
         j->out[position + i] = (peak[i] - score + log_sum[i]) * weight;
         j->log_sums[position + i] = log_sum[i], j->log_sums[positions + position + i] = peak[i];
     }
 }
 
-static void NAME(softmax_loss_gradient_line)(const NAME(SoftmaxJob) *j, VectorLine line, i64 position) {
-    const int lanes = NAME(positions_in)(j, line);
+static void NAME(softmax_loss_gradient_line)(const NAME(SoftmaxJob) *j, i64 start, i64 lanes, i64 position) {
+    const VectorLine line = NAME(softmax_line_at)(j, start, lanes);
     const real *x = j->x, *peaks = j->log_sums + j->s->outer * j->s->inner;
     real *gx = j->out, scales[LANES];
     i64 places[LANES];
     for (int i = 0; i < lanes; i++) {
-        places[i] = NAME(labelled)(j, line.start + i, position + i, scales + i);
+        places[i] = NAME(labelled)(j, start + i, position + i, scales + i);
         scales[i] *= j->gy[j->s->has_one_gradient ? 0 : position + i];
     }
 #define BY_POSITION(values) (lanes == 1 ? ALL(*(values)) : NAME(load_lanes)(values, lanes, ZERO))
@@ -149,7 +148,8 @@ static void NAME(softmax_loss_gradient_line)(const NAME(SoftmaxJob) *j, VectorLi
 }
 
 /* For columns only. As in NumPy, the first NaN wins, or else the first of the greatest. */
-static void NAME(best_class_line)(const NAME(SoftmaxJob) *j, VectorLine line, i64 position) {
+static void NAME(best_class_line)(const NAME(SoftmaxJob) *j, i64 start, i64 lanes, i64 position) {
+    const VectorLine line = NAME(softmax_line_at)(j, start, lanes);
     vec best = ALL(-INFINITY);
     ivec winner = {0}, candidate = {0};
     ALONG(line, {
@@ -158,7 +158,7 @@ static void NAME(best_class_line)(const NAME(SoftmaxJob) *j, VectorLine line, i6
         best = CHOOSE(vec, wins, score, best), winner = CHOOSE(ivec, wins, candidate, winner);
         candidate += 1;
     })
-    for (int i = 0; i < line.lanes; i++) j->labels[position + i] = winner[i];
+    for (int i = 0; i < lanes; i++) j->labels[position + i] = winner[i];
 }
 
 EXPORT void NAME(softmax)(int threads, const SoftmaxShape *s, const real *x, real *y) {

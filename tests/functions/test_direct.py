@@ -172,3 +172,31 @@ def test_static_graphs_and_forgotten_ones():
         for actual in replayed, again:
             for ours, stock in zip(actual, expected, strict=True):
                 assert_close(ours, stock)
+
+
+def swish_and(use, h):
+    gate = F.sigmoid(h)
+    return h * gate + use(gate)
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        lambda h: F.sigmoid(h) * h,
+        lambda h: F.sigmoid(h) * F.sigmoid(h),
+        lambda h: F.sigmoid(h) * h.array,
+        lambda h: F.sigmoid(h) * (h + 1),
+        lambda h: chainer.grad([h * F.sigmoid(h)], [h], enable_double_backprop=True)[0],
+        partial(swish_and, F.tanh),
+        partial(swish_and, lambda gate: gate.array),
+    ],
+)
+def test_a_deferred_sigmoid_serves_any_use(later):
+    def run():
+        value_and_gradients(lambda x: (h := x * 2) * F.sigmoid(h), [X])
+        products.append((h := chainer.Variable(X) * 2) * F.sigmoid(h))
+        return value_and_gradients(lambda x: later(x * 2), [X])
+
+    products = []
+    assert_as_stock(run)
+    assert [y.creator.inputs[1].data is None for y in products] == [False, True]
