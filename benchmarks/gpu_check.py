@@ -97,7 +97,7 @@ def summary(layers: list[dict[str, Any]], networks: list[dict[str, Any]]) -> lis
     for peer, ours in ("torch", "ours 64"), ("torch tf32", "ours 64 tf32"), ("stock", "ours 64"):
         if ratios := speedups(layers[1:], peer, ours):
             mean = statistics.geometric_mean(ratios)
-            lines.append(f"{len(ratios)} suite layers, {ours}: {mean:.2f}x {peer}, geometric mean")
+            lines.append(f"{len(ratios)} single layers, {ours}: {mean:.2f}x {peer}, geometric mean")
     return lines
 
 

@@ -285,7 +285,9 @@ class DeconvolutionND(_NodeND, deconvolution_nd.DeconvolutionND):
                 Axis, x.shape[2:], x.shape[2:], w.shape[2:], self.stride, self.pad, self.dilate
             )
             outs = [axis.reach(axis.out) - 2 * axis.pad for axis in axes]
-            self.outs = whole_numbers("the output's size", outs, 1)
+            if min(outs) <= 0:  # Chainer's own error.
+                raise AssertionError(f"Output sizes should be positive, but they are {outs}")
+            self.outs = tuple(outs)
         outsize = whole_numbers("outsize", self.outs, 0)
         return _Geometry(self.stride, self.pad, self.dilate, self.groups, outsize=outsize)
 

@@ -205,7 +205,7 @@ def test_nans_stay_where_chainer_has_them():
         ("convolution_1d", [(1, 2, 4), (2, 2, 5)], {}, ValueError, "larger than the 4 input"),
         ("convolution_1d", [(1, 2, 4), (2, 2, 1)], {"stride": 0}, ValueError, "at least 1"),
         ("deconvolution_1d", [(1, 2, 4), (2, 2, 1)], {"outsize": (9,)}, InvalidType, "Expect"),
-        ("deconvolution_1d", [(1, 2, 4), (2, 2, 1)], {"pad": 2}, ValueError, "output's size"),
+        ("deconvolution_1d", [(1, 2, 4), (2, 2, 1)], {"pad": 2}, AssertionError, "positive"),
     ],
 )
 def test_errors_name_the_cause(name, shapes, options, error, message):
