@@ -17,7 +17,7 @@ from chainer_ub.functions._checks import whole_numbers
 from chainer_ub.functions._fused import FusedNode, Op, device_for
 from chainer_ub.native.errors import Refusal
 from chainer_ub.ops.base import Device
-from chainer_ub.ops.pooling import CHECK, Window, max_pool, max_pool_gradient
+from chainer_ub.ops.pooling import CHECK, Window, max_pool, max_pool_gradient, winning_taps
 
 _IntOrPair = int | Sequence[int]
 
@@ -27,10 +27,8 @@ def _window(sizes: Shape, ksize: Shape, stride: Shape, pad: Shape, cover_all: bo
     axes = zip(sizes, ksize, stride, pad, strict=True)
     out = tuple(conv.get_conv_outsize(*axis, cover_all) for axis in axes)
     if min(out) <= 0:
-        raise ValueError(
-            f"the {ksize[0]}x{ksize[1]} window is larger than the {sizes[0]}x{sizes[1]} input "
-            f"with pad {pad}"
-        )
+        window, plane = ("x".join(map(str, each)) for each in (ksize, sizes))
+        raise ValueError(f"the {window} window is larger than the {plane} input with pad {pad}")
     return Window(sizes, out, ksize, stride, pad)
 
 
@@ -41,15 +39,20 @@ class MaxPoolingND(FusedNode, stock.MaxPoolingND):
     ran_on: Device | None = None
     """None if Chainer's own code ran the forward pass."""
 
+    @functools.cached_property
+    def indexes(self) -> Array:
+        """For ``return_indices``, and for Chainer's second derivative."""
+        return winning_taps(self.winners, self.y_shape)
+
     def checked_options(self) -> Any:
         return self.ndim
 
     def fused(self, inputs: Sequence[Array]) -> tuple[Array]:
         (x,) = inputs
-        if not self.ndim == x.ndim - 2 == 2:
-            raise Refusal("the images are not two-dimensional")
-        if self.return_indices and type(x) is not numpy.ndarray:
-            raise Refusal("cuDNN does not tell which tap won")
+        if self.ndim != x.ndim - 2:
+            raise Refusal("the images have not as many axes as the window")
+        if (self.return_indices or self.ndim != 2) and type(x) is not numpy.ndarray:
+            raise Refusal("cuDNN is used only for 2-D windows, and does not tell which tap won")
         self.ksize = whole_numbers("ksize", self.ksize, 1)
         self.stride = whole_numbers("stride", self.stride, 1)
         self.pad = whole_numbers("pad", self.pad, 0)
@@ -61,7 +64,7 @@ class MaxPoolingND(FusedNode, stock.MaxPoolingND):
             self.retain_inputs((0,))
             self.retain_outputs((0,))
         else:
-            self.indexes = self.winners.astype(numpy.intp) if self.return_indices else self.winners
+            vars(self).pop("indexes", None)  # A static graph runs a node again.
         return (y,)
 
     def backward(self, indexes: Sequence[int], grads: Sequence[chainer.Variable]) -> Any:
@@ -109,4 +112,7 @@ def max_pooling_2d(
     return (y, node.indexes) if return_indices else y
 
 
-OPS = {"max_pooling_2d": Op([MaxPoolingND], CHECK)}
+OPS = {
+    "max_pooling_2d": Op([MaxPoolingND], CHECK),
+    "max_pooling_nd": Op([MaxPoolingND], CHECK._replace(name="N-D max pooling", has_cudnn=False)),
+}

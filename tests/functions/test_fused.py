@@ -79,7 +79,7 @@ def test_any_type_and_strides(dtype, view, ran):
     assert_matches_stock(ub.functions.relu, [x])
     assert_matches_stock(ub.functions.max_pooling_2d, [x], ksize=3, stride=2)
     assert_matches_stock(ub.functions.batch_normalization, [x, *random(2, 3, dtype=dtype)])
-    assert ran >= {"max_pool", "max_pool_gradient", "normalize", "normalize_gradient"}
+    assert ran >= {"sweep_planes", "normalize", "normalize_gradient"}
     assert ("relu" in ran) == (dtype != "e" and x.flags.c_contiguous)
 
 
@@ -88,11 +88,6 @@ def test_outputs_too_large_for_the_cache(ran):
     assert_matches_stock(ub.functions.relu, [x])
     assert_matches_stock(ub.functions.batch_normalization, [x, *random(2, 3)])
     assert ran == {"relu", "relu_gradient", "normalize", "normalize_gradient"}
-
-
-def test_a_window_with_more_taps_than_a_byte_counts(ran):
-    assert_matches_stock(ub.functions.max_pooling_2d, [random(2, 3, 20, 20)], ksize=14)
-    assert not ran
 
 
 def test_indices_serve_upsampling():

@@ -44,11 +44,14 @@ class KernelsByNode(chainer.FunctionHook):
 def test_its_kernels_run_and_match_stock(monkeypatch, name, dtype):
     function, *shapes = EXAMPLES[name]
     arrays = [random(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+    if name == "resize_images":  # Chainer's checks take only float32.
+        monkeypatch.setattr(chainer.global_config, "type_check", False)
     expected = value_and_gradients(function, arrays, "float64")
     with ub.patch(), threadpoolctl.threadpool_limits(2), KernelsByNode(monkeypatch) as seen:
         actual = value_and_gradients(function, arrays)
     assert all(seen.nodes.get(node) for node in OPS[name].nodes)
-    assert all(calls for node, calls in seen.nodes.items() if "chainer_ub." in node.__module__)
+    idle = {node for node, calls in seen.nodes.items() if not calls} - {*OPS["reshape"].nodes}
+    assert not [node for node in idle if "chainer_ub." in node.__module__]
     for ours, stock in zip(actual, expected, strict=True):
         assert ours.dtype == dtype
         assert_close(ours, stock)

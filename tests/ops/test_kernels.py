@@ -10,7 +10,7 @@ from support import assert_close, axis, random, value_and_gradients
 from chainer_ub.native.kernels import Kernels, instruction_sets
 from chainer_ub.ops.elementwise import elementwise
 from chainer_ub.ops.normalization import normalize, normalize_fixed, normalize_gradient
-from chainer_ub.ops.pooling import Window, max_pool, max_pool_gradient
+from chainer_ub.ops.pooling import Window, max_pool, max_pool_gradient, winning_taps
 from chainer_ub.ops.products import product
 
 each_isa = pytest.mark.parametrize("isa", instruction_sets())
@@ -92,7 +92,7 @@ def test_max_pooling_has_chainers_ties_nans_and_padding(isa, case, dtype, thread
     y, winners = max_pool(kernels, x, window)
     expected, indexes = F.max_pooling_2d(x, *steps, cover_all, return_indices=True)
     numpy.testing.assert_array_equal(y, expected.array)
-    numpy.testing.assert_array_equal(winners, indexes)
+    numpy.testing.assert_array_equal(winning_taps(winners, y.shape), indexes)
     _, gx = value_and_gradients(lambda x: F.max_pooling_2d(x, *steps, cover_all), [x], "d")
     assert_close(max_pool_gradient(kernels, gradient_for(y), window, winners), gx)
 
