@@ -14,7 +14,7 @@ from typing import Any
 import chainer
 from chainer.backends import cuda
 
-from chainer_ub._chainer import events, wrapping
+from chainer_ub._chainer import events, updates, wrapping
 from chainer_ub.functions._table import OPS
 from chainer_ub.tools._exchanges import Exchanges
 from chainer_ub.tools._profile.ledger import Ledger, Row
@@ -71,6 +71,7 @@ class Watch:
         self._paths: weakref.WeakKeyDictionary[chainer.Link, str] = weakref.WeakKeyDictionary()
         self._link = ""
         self._in_backward = self._in_update = self._in_updater = self._has_updater = False
+        updates.subscribe()  # Inside, the event would be undone with our wrapper.
         wrappers.wrap_event(events.node_applied, self._apply)
         wrappers.wrap_event(events.node_backward, self._node_backward)
         wrappers.wrap_event(events.backward_pass, self._backward_pass)
