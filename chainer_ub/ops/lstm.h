@@ -6,20 +6,6 @@
 typedef struct { i64 groups, length; } Cells;
 #endif
 
-/* Up to a vector's worth, and zeros for the rest or for a null array. */
-INLINE vec NAME(cell_load)(const real *from, i64 at, i64 count) {
-    if (from && count >= LANES) return AT(from + at);
-    real some[LANES] = {0};
-    if (from && count > 0) memcpy(some, from + at, count * REAL_BYTES);
-    return AT(some);
-}
-
-INLINE void NAME(cell_store)(real *to, i64 count, vec value) {
-    real some[LANES];
-    AT(count >= LANES ? to : some) = value;
-    if (count < LANES && count > 0) memcpy(to, some, count * REAL_BYTES);
-}
-
 typedef struct { vec a, i, f, o; } NAME(Gates);
 
 INLINE NAME(Gates) NAME(opened)(NAME(Gates) g) {
@@ -67,23 +53,23 @@ static void NAME(lstm_task)(const void *job, i64 index, int thread) {
         count = MIN(MIN(LANES, end - at), is_interleaved ? LANES : length - within);
         const i64 apart = is_interleaved ? LANES : length;
 #define COUNT_OF(gate) (is_interleaved ? 4 * count - gate * LANES : count)
-#define GATE(gate) NAME(cell_load)(j.x, first + gate * apart, COUNT_OF(gate))
+#define GATE(gate) NAME(load_part)(j.x, first + gate * apart, COUNT_OF(gate))
         NAME(Gates) g = {GATE(0), GATE(1), GATE(2), GATE(3)};
 #undef GATE
         g = NAME(opened)(is_interleaved ? NAME(dealt)(NAME(dealt)(g)) : g);
-        vec c = NAME(cell_load)(j.c, at, count);
+        vec c = NAME(load_part)(j.c, at, count);
         if (j.gx) {
-            vec gc = NAME(cell_load)(j.gc, at, count);
-            g = NAME(lstm_gradient_of)(g, c, NAME(cell_load)(j.gh, at, count), &gc);
+            vec gc = NAME(load_part)(j.gc, at, count);
+            g = NAME(lstm_gradient_of)(g, c, NAME(load_part)(j.gh, at, count), &gc);
             if (is_interleaved) g = NAME(riffled)(NAME(riffled)(g));
-#define GATE(gate, value) NAME(cell_store)(j.gx + first + gate * apart, COUNT_OF(gate), value)
+#define GATE(gate, value) NAME(store_part)(j.gx + first + gate * apart, COUNT_OF(gate), value)
             GATE(0, g.a), GATE(1, g.i), GATE(2, g.f), GATE(3, g.o);
 #undef GATE
 #undef COUNT_OF
             c = gc;
         } else
-            NAME(cell_store)(j.h + at, count, NAME(lstm_of)(g, &c));
-        NAME(cell_store)(j.next_c + at, count, c);
+            NAME(store_part)(j.h + at, count, NAME(lstm_of)(g, &c));
+        NAME(store_part)(j.next_c + at, count, c);
     }
 }
 

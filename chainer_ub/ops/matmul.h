@@ -10,6 +10,7 @@
 #define WHOLE_VECTORS(count) (CEIL_DIV(count, LANES) * LANES)
 #define TERMS_PER_FETCH (16 / TILE_VECTORS)
 #define DOTS 8
+#define FLIPPED(x) ((NAME(Strided)){x.start, x.column, x.row})
 
 typedef struct { i64 row, column, outer, middle, inner; } Steps;
 
@@ -17,7 +18,7 @@ typedef struct { i64 row, column, outer, middle, inner; } Steps;
  * `block_n` is a number of whole tiles. The tiles fetch B's next block, or else A's. */
 typedef struct {
     i64 m, n, k, outer, middle, inner, m_parts, n_parts;
-    i64 block_m, block_n, block_k, packs_a, packs_b, fetches_a, fetches_b, takes_dots;
+    i64 block_m, block_n, block_k, packs_a, packs_b, fetches_a, fetches_b, takes_dots, flips;
     Steps a, b, c, addend;
 } Matmul;
 #endif
@@ -35,11 +36,25 @@ INLINE NAME(Strided) NAME(moved)(NAME(Strided) m, i64 row, i64 column) {
     return m;
 }
 
+/* Up to a vector's worth, and zeros for the rest or for a null array. */
+INLINE vec NAME(load_part)(const real *from, i64 at, i64 count) {
+    if (from && count >= LANES) return AT(from + at);
+    real some[LANES] = {0};
+    if (from && count > 0) memcpy(some, from + at, count * REAL_BYTES);
+    return AT(some);
+}
+
+INLINE void NAME(store_part)(real *to, i64 count, vec value) {
+    real some[LANES];
+    AT(count >= LANES ? to : some) = value;
+    if (count < LANES && count > 0) memcpy(to, some, count * REAL_BYTES);
+}
+
 /* Fetches this part of a matrix in the course of so many multiplications. */
 static NAME(Ahead) NAME(ahead_of)(NAME(Strided) m, i64 rows, i64 columns, i64 multiplications) {
     if (m.column != 1) {
         if (m.row != 1) return (NAME(Ahead)){0};
-        return NAME(ahead_of)((NAME(Strided)){m.start, m.column, 1}, columns, rows, multiplications);
+        return NAME(ahead_of)(FLIPPED(m), columns, rows, multiplications);
     }
     const i64 bytes = columns * REAL_BYTES + 63, lines = rows * (bytes / 64 + 1);
     const i64 fetches = 1 + multiplications / (TERMS_PER_FETCH * TILE_ROWS * TILE_COLUMNS);
@@ -255,12 +270,41 @@ static void NAME(multiply_blocks)(const Matmul *p, NAME(Tile) whole, i64 m, i64 
         }
 }
 
+/* Computes C's transpose, so that A is packed, and a large B that runs along the sum is not. */
+static void NAME(multiply_flipped)(const Matmul *p, NAME(Tile) whole, i64 m, i64 n) {
+    const i64 padded = WHOLE_VECTORS(m), group = 3 * LANES;
+    real panels[padded * p->block_k] __attribute__((aligned(64)));
+    real sums[group * padded] __attribute__((aligned(64))), turned[padded * LANES];
+    for (i64 d = 0; d < p->k; d += p->block_k) {
+        const i64 depth = MIN(p->block_k, p->k - d);
+        NAME(pack_panels)(panels, FLIPPED(NAME(moved)(whole.a, 0, d)), depth, m);
+        for (i64 j = 0; j < n; j += group) {
+            const i64 columns = MIN(group, n - j), next = MIN(group, n - j - columns);
+            NAME(Ahead) ahead = {0};
+            if (next)
+                ahead = NAME(ahead_of)(NAME(moved)(whole.b, d, j + group), depth, next,
+                                       padded * group * depth);
+            const NAME(Tile) t = {FLIPPED(NAME(moved)(whole.b, d, j)), {panels, 0, 1},
+                                  {sums, padded, 1}, {0}, depth};
+            NAME(sweep)(&t, columns, padded, 0, 1, &ahead);
+            for (i64 v = 0; v < columns; v += LANES) {
+                const i64 width = MIN(LANES, columns - v);
+                const NAME(Strided) addend = NAME(moved)(d ? whole.c : whole.addend, 0, j + v);
+                real *c = (real *)whole.c.start + j + v;
+                NAME(pack_panels)(turned, (NAME(Strided)){sums + v * padded, 1, padded}, m, width);
+                for (i64 i = 0; i < m; i++, c += whole.c.row) {
+                    const vec more = NAME(load_part)(addend.start, i * addend.row, width);
+                    NAME(store_part)(c, width, AT(turned + i * LANES) + more);
+                }
+            }
+        }
+    }
+}
+
 /* Where C has very few rows or columns and both operands run along the sum, nothing is packed. */
 static void NAME(multiply_by_dots)(NAME(Tile) t, i64 m, i64 n) {
     if (m > n) {
-#define FLIPPED(x) {x.start, x.column, x.row}
         t = (NAME(Tile)){FLIPPED(t.b), FLIPPED(t.a), FLIPPED(t.c), FLIPPED(t.addend), t.depth};
-#undef FLIPPED
         NAME(multiply_by_dots)(t, n, m);
         return;
     }
@@ -304,6 +348,7 @@ static void NAME(matmul_task)(const void *job, i64 index, int thread) {
 #undef PART_OF
     const i64 rows = CUT(p->m, m_part + 1, p->m_parts) - row;
     if (p->takes_dots) NAME(multiply_by_dots)(whole, rows, end - column);
+    else if (p->flips) NAME(multiply_flipped)(p, whole, rows, end - column);
     else NAME(multiply_blocks)(p, whole, rows, end - column);
 }
 

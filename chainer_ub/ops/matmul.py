@@ -20,6 +20,7 @@ _TILE_ROWS = 6
 _BATCH_AXES = 3
 _Layout = tuple[Shape, Shape]  # An array's shape and strides.
 _MOST_DOTTED = 4  # With more rows, it pays to transpose B.
+_MOST_FLIPPED_VECTORS = 4  # With more rows, transposing B is a small part of the time.
 _MOST_KEPT_BYTES = 2**17
 _LONG_SIDE = 512
 
@@ -65,6 +66,7 @@ class _Blocks(NamedTuple):
     fetches_a: bool = False
     fetches_b: bool = False
     takes_dots: bool = False
+    flips: bool = False
 
 
 def _evenly(total: int, most: int, unit: int) -> int:
@@ -81,6 +83,11 @@ def _blocks(vector_bytes: int, itemsize: int, shape: Shape, a: Shape, b: Shape) 
         return _Blocks(m, n, k, takes_dots=True)
     if m <= _TILE_ROWS and b[1] == 1:  # B is used once, so a few of its rows stream past.
         return _Blocks(m, _evenly(n, 16 * tile, tile), min(k, 8 * max(m, 2)), fetches_b=m > 2)
+    padded = math.ceil(m / lanes) * lanes
+    fills_vectors = 2 * lanes <= padded <= min(1.125 * m, _MOST_FLIPPED_VECTORS * lanes)
+    if b[0] == 1 != b[1] and fills_vectors and n >= 2 * m and k >= 8 * padded:
+        depth = min(1024, sizes.far_bytes // (padded * itemsize))
+        return _Blocks(m, n, _evenly(k, depth, lanes), flips=True)
     # A's values for one tile lie in a cache line each, and far apart those share few cache sets.
     packs_a = a[0] == 1 and k * abs(a[1]) * itemsize > 2**16 and n > tile
     packs_b = b[1] != 1 or abs(b[0]) > tile

@@ -107,7 +107,7 @@ static void NAME(recurrent_task)(const void *job, i64 part, int thread) {
                 SLOT(s, 0) = h;
             }
             AT(next_h + u) = h;
-            NAME(cell_store)(j.y + row * p.units + u, p.units - u, h);
+            NAME(store_part)(j.y + row * p.units + u, p.units - u, h);
         }
     }
 }
@@ -130,7 +130,7 @@ static void NAME(recurrent_gradient_task)(const void *job, i64 part, int thread)
         const real *s = j.gates + row * p.gates_pitch;
         real *to = j.gradients + row * p.gradients_pitch;
         for (i64 u = first; u < end; u += LANES) {
-            const vec gh = AT(j.h + state + u) + NAME(cell_load)(j.y, row * p.units + u, p.units - u);
+            const vec gh = AT(j.h + state + u) + NAME(load_part)(j.y, row * p.units + u, p.units - u);
             if (p.cell == LSTM_CELL) {
                 vec gc = AT(j.c + state + u);
                 const NAME(Gates) g = NAME(lstm_gradient_of)(

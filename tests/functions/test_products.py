@@ -1,13 +1,15 @@
 """Linear layers, products and the LSTM cell under ``patch``, against stock Chainer in float64."""
 
 import itertools
+import os
+from pathlib import Path
 
 import chainer
 import chainer.functions as F
 import chainer.links as L
 import numpy
 import pytest
-from support import assert_close, random, value_and_gradients
+from support import assert_close, random, run_python, value_and_gradients
 
 import chainer_ub as ub
 from chainer_ub.functions import _reused_weights
@@ -116,3 +118,32 @@ def test_a_weight_that_a_loop_reuses(monkeypatch, batches):
             assert type(ours) is numpy.ndarray
             assert_close(ours, stock)
     assert 0 < len(products) <= 15
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux")
+def test_blas_threads_stay_asleep():
+    script = """
+import os, time, chainer, chainer.functions as F, chainer.links as L, numpy, chainer_ub as ub
+def woken():
+    time.sleep(0.05)
+    return sum(int(open(f"/proc/self/task/{t}/schedstat").read().split()[2]) for t in blas)
+def step(x):
+    y = F.linear(F.einsum("ij,kj->ik", x, x)[::2], F.tensordot(x, x, 1)) @ x
+    y = link(None, [y])[1][0]
+    F.sum(F.linear(F.cast(y, "d"), x) @ F.cast(x[0], "d")).backward()
+ub.patch().start().stop()
+blas = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+x, link = chainer.Variable(numpy.ones((256, 256), "f")), L.NStepGRU(1, 256, 256, 0)
+counts = [woken()]
+with ub.patch():
+    step(x)
+counts.append(woken())
+x.array @ x.array
+print(*numpy.diff([*counts, woken()]))
+"""
+    threads = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "2")
+    environment = os.environ | threads | {"OPENBLAS_THREAD_TIMEOUT": "4"}
+    patched, stock = map(int, run_python("-c", script, env=environment).stdout.split())
+    if not stock:
+        pytest.skip("BLAS has no threads here")
+    assert patched == 0

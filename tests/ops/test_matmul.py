@@ -13,6 +13,7 @@ from chainer_ub.ops.matmul import matmul
 SMALL = [1, 2, 3, 5, 7, 8, 14, 16, 17, 33, 48, 67, 130]
 # Past the sizes at which the blocks repeat, A is packed, and the threads take more parts.
 LARGE = [(300, 1100, 270), (5, 1100, 70), (1100, 70, 300), (20, 200, 700), (2, 3, 3000)]
+LARGE += [(30, 203, 1100), (15, 99, 1030), (8, 70, 130)]  # These are computed as their transposes.
 BATCHES = [((), ()), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((2, 3, 2), (2, 3, 2))]
 
 
@@ -38,8 +39,7 @@ def test_any_shapes_and_strides(isa):
         a = laid_out(random, (*batches[0], m, k), dtype, orders[0])
         b = laid_out(random, (*batches[1], k, n), dtype, orders[1])
         expected, bias = a.astype("d") @ b.astype("d"), random.standard_normal(n).astype(dtype)
-        scale = numpy.sqrt(k)  # Sums may cancel.
-        assert_close(matmul(kernels, a, b, bias) / int(scale), (expected + bias) / int(scale))
+        assert_close(matmul(kernels, a, b, bias), expected + bias)
         whole = numpy.full((*expected.shape[:-1], n + 3), 7, dtype)
         matmul(kernels, a, b, whole[..., :n], whole[..., :n])
         assert_close(whole[..., :n], expected + 7)
