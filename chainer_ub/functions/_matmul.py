@@ -107,7 +107,8 @@ class BatchMatMulGrad(FusedNode, matmul.BatchMatMulGrad):
 
 def _contract(a: Array, of_a: _Labels, b: Array, of_b: _Labels, of_y: _Labels, dtype: Any) -> Array:
     """As ``numpy.einsum``, given a label for each axis of the operands and of the result."""
-    labels, sizes = [*of_a, *of_b, *of_y], {}
+    labels = [*of_a, *of_b, *of_y]
+    sizes: dict[Hashable, int] = {}
     is_plain = all(len(set(each)) == len(each) for each in (of_a, of_b, of_y))
     if not is_plain or any(labels.count(label) < 2 for label in labels):
         raise Refusal("it takes a diagonal, or sums or repeats along one array's own axis")
@@ -163,6 +164,10 @@ class DiagEinSum(_Einsum, einsum.DiagEinSum):
 
 class TensorDot(FusedNode, tensordot.TensorDot):
     """Each array's axes are two lists: those of its rows as a matrix, and those of its columns."""
+
+    a_axes: Any
+    b_axes: Any
+    c_axes: Any
 
     def _axes(self, a: Array, b: Array) -> tuple[Any, Any]:
         if self.a_axes is not None and self.b_axes is not None:

@@ -35,7 +35,7 @@ def multiply(a: Array, b: Array, dtype: numpy.dtype, addend: Array | None = None
     ):
         a, b = _in_one_type(a, b)
     if addend is not None and not (addend.dtype == a.dtype and addend.flags.carray):
-        addend = numpy.require(addend, a.dtype, "AC")
+        addend = numpy.require(addend, a.dtype, ["A", "C"])
     work = max(a.size * b.shape[-1], b.size * max(a.shape[-2], _ROWS_PAID_FOR))
     return matmul(kernels_for(a, work), a, b, addend).astype(dtype, copy=False)
 

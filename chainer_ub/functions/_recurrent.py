@@ -16,7 +16,7 @@ import chainer.functions as F
 import numpy
 from chainer.links.rnn.n_step_rnn import argsort_list_descent
 
-from chainer_ub._arrays import Array
+from chainer_ub._arrays import Array, Shape
 from chainer_ub._chainer import recurrent as stock
 from chainer_ub._chainer.quick import variable_of
 from chainer_ub.functions._context import recycling
@@ -143,7 +143,7 @@ def _fits(cell: Cell, layers: int, directions: int, states: Any, ws: Any, bs: An
     if any(len(group) != 2 * cell.gates for group in (*ws[:count], *bs[:count])):
         return False
     dtype, width, units = matrices[0].dtype, matrices[0].shape[1], len(ws[0][0])
-    wanted = [(x, (len(x), width)) for x in matrices]
+    wanted: list[tuple[Any, Shape]] = [(x, (len(x), width)) for x in matrices]
     wanted += [(state, (count, batch, units)) for state, batch in states if state is not None]
     for index in range(count):
         below = width if index < directions else directions * units

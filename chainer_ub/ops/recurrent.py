@@ -22,7 +22,7 @@ from chainer_ub.ops.base import Check, Pairs, made_up
 from chainer_ub.ops.matmul import column_sums, matmul
 
 _Recurrence = structs(Path(__file__).with_suffix(".h"))["Recurrence"]
-_FEWEST_MULTIPLICATIONS = 2**18  # In a thread's part of one step. Fewer do not pay for meeting.
+_SMALLEST_PART = 2**18  # Multiplications in one step. Fewer do not pay for the threads meeting.
 
 
 class Cell(NamedTuple):
@@ -102,7 +102,7 @@ class Sweep:
         units, gates, line = len(w), self.cell.gates, LINE_BYTES // w.itemsize
         padded = math.ceil(units / line) * line
         work = gates * w.size * max(self.batches[len(self.batches) // 2], 8)
-        parts = max(1, min(kernels.threads, padded // line, work // _FEWEST_MULTIPLICATIONS))
+        parts = max(1, min(kernels.threads, padded // line, work // _SMALLEST_PART))
         pitches = self._gates.shape[1], gradients_pitch, self._h.shape[1]
         sizes = gates, units, padded, len(self.batches), parts
         return _Recurrence(self.cell.number, *sizes, *pitches), _aligned(gates * units, padded, w)

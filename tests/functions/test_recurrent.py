@@ -89,7 +89,7 @@ def assert_as_stock(link_class, sizes, dtype, *arguments, **options):
 @pytest.mark.parametrize("isa", instruction_sets())
 def test_values_gradients_and_masks(monkeypatch, isa, link_class):
     draw = numpy.random.default_rng([LINKS.index(link_class), *isa.encode()])
-    monkeypatch.setattr(recurrent, "_FEWEST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(recurrent, "_SMALLEST_PART", 1)
     for by_step, units in (False, draw.choice([3, 16, 37])), (True, draw.choice([1, 70, 150])):
         kernels = Kernels("ops", isa, int(draw.integers(1, 4)))
         monkeypatch.setattr(_recurrent, "kernels_for", lambda *_, kernels=kernels: kernels)
