@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy
 
 from chainer_ub._arrays import Array, device_of, module_of
 from chainer_ub.collectives._inputs import is_plain
+from chainer_ub.collectives._layout import Bucket
 from chainer_ub.collectives._operands import Update
+from chainer_ub.collectives._reducer import Reducer
+from chainer_ub.collectives._routes import ranks_summed
 
 _PROBED_VALUES = 64
+_FEW_RANKS = 4  # A sum's residual does no harm up to here, and scaling it costs two passes.
 
 
 def spread_values(array: Array, count: int) -> Array:
     """At most so many, from all over it. The stride is odd, so that it meets every column."""
     flat = array.reshape(-1)
     return flat[:: len(flat) // count | 1][:count]
+
+
+def sums_in(reducer: Reducer, buckets: Sequence[Bucket]) -> dict[int, list[tuple[int, int, int]]]:
+    """``Ahead.sums`` after an exchange, for any number of one of its tensors."""
+    sums = defaultdict(list)
+    summed = ranks_summed(reducer.group.rank, reducer.hosts, reducer.options.exchange)
+    for owner, ranks in enumerate(summed):
+        for bucket in buckets if ranks > _FEW_RANKS else ():
+            for piece in bucket[owner]:
+                sums[piece.tensor].append((piece.start, piece.stop, ranks))
+    return sums
 
 
 class Ahead:

@@ -17,7 +17,7 @@ import numpy
 from chainer_ub._arrays import Array, module_of, on_device_of, to_host
 from chainer_ub.collectives import _waiting
 from chainer_ub.collectives._background import BackgroundJob
-from chainer_ub.collectives._waiting import wait_until
+from chainer_ub.collectives._waiting import wait_for
 from chainer_ub.collectives.backends import Backend, Done
 
 Facts = tuple[tuple[str, Hashable], ...]
@@ -76,9 +76,9 @@ def _numbers(terms: Terms, failed: bool = False, leaving: bool = False) -> Array
 
 def _gather(channel: Backend, value: object) -> list[Any]:
     data, lengths = pickle.dumps(value), numpy.empty(channel.size, "int64")
-    wait_until(channel.gather(numpy.array([len(data)], "int64"), lengths))
+    wait_for(channel, channel.gather(numpy.array([len(data)], "int64"), lengths))
     table = numpy.empty((channel.size, longest := lengths.max()), "uint8")
-    wait_until(channel.gather(numpy.frombuffer(data.ljust(longest), "uint8"), table))
+    wait_for(channel, channel.gather(numpy.frombuffer(data.ljust(longest), "uint8"), table))
     return [pickle.loads(row.data) for row in table]  # A pickle ends by itself.
 
 
@@ -212,7 +212,7 @@ class Group:
         with self.vital(), self.roll.waiting(purpose, series, None, False):
             numbers = _numbers(terms, error is not None) if numbers is None else numbers
             if not self._closed:
-                wait_until(channel.maximum(numbers))
+                wait_for(channel, channel.maximum(numbers))
             digest, negated, failed, leaving, *most = numbers[: 4 + len(terms.most)].tolist()
             if self._closed or leaving:
                 self._closed = True
@@ -248,7 +248,8 @@ class Group:
             data = host.reshape(-1).view("uint8")
         with self.interruptible(), self.vital(), self.waiting(purpose):
             for start in range(0, len(data), _BROADCAST_BYTES):
-                wait_until(self.backend.broadcast(data[start : start + _BROADCAST_BYTES], root))
+                part = data[start : start + _BROADCAST_BYTES]
+                wait_for(self.backend, self.backend.broadcast(part, root))
         with self.agreement(purpose), on_device_of(array):
             if self.rank != root and host is not array:
                 array[...] = module_of(array).asarray(host)
@@ -272,7 +273,7 @@ class Group:
         """A collective. Every rank's numbers, as the rows of a float64 array."""
         with self.interruptible(), self.vital(), self.waiting("gather every rank's numbers"):
             table = numpy.empty((self.size, len(numbers)))
-            wait_until(self.backend.gather(numpy.array(numbers, "d"), table))
+            wait_for(self.backend, self.backend.gather(numpy.array(numbers, "d"), table))
         return table
 
     def start_leaving(self) -> Done:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -100,11 +101,15 @@ class Update(Operand):
 
     Attributes:
         total: The float32 array that the mean is added to.
+        fill: Adds this step's update to the residual, from a start to a stop, when that is due.
     """
 
     total: Array = None
+    fill: Callable[[int, int], None] | None = None
 
     def take(self, piece: Piece) -> tuple[Array, Array]:
+        if self.fill is not None:
+            self.fill(piece.start, piece.stop)
         unsent = part(self.residual, piece)
         return unsent, unsent
 

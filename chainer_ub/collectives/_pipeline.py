@@ -18,7 +18,7 @@ from chainer_ub.collectives._operands import VERBATIM, Gradient, Operand
 from chainer_ub.collectives._outcome import Outcome
 from chainer_ub.collectives._routes import Round
 from chainer_ub.collectives._transport import NcclTransport, Transport
-from chainer_ub.collectives._waiting import wait_until
+from chainer_ub.collectives._waiting import wait_for
 
 _VALUES_IN_FLIGHT = 2**24
 
@@ -159,7 +159,8 @@ class Exchange:
     def _work(self, until: Callable[[], bool]) -> None:
         while not until():
             if self._active:
-                wait_until(lambda: self._advance() or until(), spin=lambda: self._awaited)
+                backend = self.group.backend
+                wait_for(backend, lambda: self._advance() or until(), lambda: self._awaited)
             elif not self._advance():
                 self._news.get()
 

@@ -13,7 +13,7 @@ from chainer_ub.collectives._group import Facts, Group
 from chainer_ub.collectives._layout import Bucket, lay_out
 from chainer_ub.collectives._operands import VERBATIM, Gradient, Operand, Update
 from chainer_ub.collectives._options import Options
-from chainer_ub.collectives._pipeline import Exchange
+from chainer_ub.collectives._pipeline import Exchange, Stats
 from chainer_ub.collectives._routes import route
 from chainer_ub.collectives._tensors import Store, Tensor
 from chainer_ub.collectives._transport import transport_for
@@ -191,10 +191,14 @@ class Reducer:
             group, transport, rounds, self._layout(tensors, operands), operands, seed
         )
         if counts:
-            self.steps, self.flush_due = self.steps + 1, False
-            if self.codec is None:
-                self.trial.begin_step(exchange.stats)
+            self.count_step(exchange.stats)
         return exchange
+
+    def count_step(self, stats: Stats) -> None:
+        """Moves the schedule on. ``stats`` has, or will have, the time of the step's exchanges."""
+        self.steps, self.flush_due = self.steps + 1, False
+        if self.codec is None:
+            self.trial.begin_step(stats)
 
     def check_patterns(self, names: Sequence[str]) -> None:
         """Before the first exchange, warns of ``per_parameter`` patterns that match no name."""

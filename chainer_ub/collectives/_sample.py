@@ -13,7 +13,8 @@ from chainer_ub.collectives._ahead import spread_values
 from chainer_ub.collectives._operands import VERBATIM, Gradient
 from chainer_ub.collectives._tensors import Tensor
 
-_VALUES = 64
+VALUES = 64
+WITNESSES = 8  # So many of the largest parameters are sampled, whatever their rules.
 _WINDOW = 40  # Steps.
 # Later on the local weights have come apart, which adds a departure of its own.
 _MOST_AT_FIRST, _MOST_LATER = 0.2, 0.4
@@ -29,7 +30,7 @@ class Sample:
     def __init__(self, names: Sequence[str], device: int | None) -> None:
         self.names, self._device = list(names), device
         self._rows = {name: row for row, name in enumerate(names)}
-        self.tensor = Tensor("the gradients' sample", (len(names), _VALUES + 2), "f")
+        self.tensor = Tensor("the gradients' sample", (len(names), VALUES + 2), "f")
         self.operand = Gradient(VERBATIM, "float32", None)
         with using(device):
             self.operand.array = module_on(device).zeros(self.tensor.shape, "float32")
@@ -37,14 +38,14 @@ class Sample:
 
     def take(self, name: str, gradient: Array) -> None:
         if name in self._rows:
-            values = spread_values(gradient, _VALUES)
+            values = spread_values(gradient, VALUES)
             self.operand.array[self._rows[name], : len(values)] = values
 
     def seal(self, last: Array | None) -> None:
         """``last`` is the step before's ``own``: this rank's values, as they were then."""
         rows = self.operand.array
         with using(self._device), numpy.errstate(all="ignore"):
-            own = self.own = rows[:, :_VALUES].copy()
+            own = self.own = rows[:, :VALUES].copy()
             rows[:, -2] = (own * own).sum(axis=1)
             if last is not None:
                 rows[:, -1] = (own * module_on(self._device).asarray(last)).sum(axis=1)
@@ -52,7 +53,7 @@ class Sample:
     def read(self) -> tuple[Array, Array, Array]:
         """On the host: the mean gradient's values, and the ranks' means of the two products."""
         rows = to_host(self.operand.array).astype("float64")
-        return rows[:, :_VALUES], rows[:, -2], rows[:, -1]
+        return rows[:, :VALUES], rows[:, -2], rows[:, -1]
 
 
 class Gains:

@@ -28,6 +28,7 @@ from chainer_ub.collectives.backends import Backend, Done
 
 _SPIN_SECONDS = 2e-3
 _NAP_SECONDS = 5e-5
+_LONGEST_SLEEP = 0.05
 _PATIENCE = "CHAINER_UB_PATIENCE"
 DEFAULT_PATIENCE = 60.0
 _UNITS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
@@ -54,6 +55,35 @@ def wait_until(done: Done, spin: Callable[[], bool] = lambda: True) -> None:
         if _rolls and not _rolls[0].has_thread:
             _attend()
         time.sleep(_NAP_SECONDS)
+
+
+class Bell:
+    """Rung by a backend whose own threads move the messages, whenever some have ended."""
+
+    def __init__(self) -> None:
+        self._changed, self._rings = threading.Condition(), 0
+
+    def ring(self) -> None:
+        with self._changed:
+            self._rings += 1
+            self._changed.notify_all()
+
+    def wait_until(self, done: Done) -> None:
+        global _last_nap
+        while True:
+            heard = self._rings
+            if done():
+                return
+            with self._changed:
+                if self._rings == heard:
+                    _last_nap = time.monotonic()
+                    self._changed.wait(_LONGEST_SLEEP)
+
+
+def wait_for(backend: Backend, done: Done, spin: Callable[[], bool] = lambda: True) -> None:
+    """Asleep if the backend has a bell, which leaves the core to its threads and to backward."""
+    bell = getattr(backend, "bell", None)
+    return wait_until(done, spin) if bell is None else bell.wait_until(done)
 
 
 def _parse_seconds(text: object) -> float:

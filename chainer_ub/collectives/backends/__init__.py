@@ -27,6 +27,7 @@ class Backend(Protocol):
     Attributes:
         job_ranks: Each rank's number in the whole job, by which reports name it.
         threads_allowed: Whether several threads may make calls at once.
+        bell: Optional. A ``Bell`` that it rings when calls end, so that they need no polling.
     """
 
     rank: int
@@ -63,4 +64,4 @@ class Backend(Protocol):
         """What ranks have told this one since the last call."""
 
     def abort(self, status: int) -> None:
-        """Ends every process of the job. It returns only if this one is alone."""
+        """Ends every process of the job, or else makes their calls raise and returns."""
