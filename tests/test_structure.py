@@ -21,7 +21,7 @@ LAYERS = [
     {"functions", "communicators"},
     {"parallel"},
     {"kfac"},
-    {"_chainer"},
+    {"_chainer", "torch"},
     {"convolution", "collectives"},
     {"ops", "nic"},
     {"codecs"},
@@ -111,6 +111,7 @@ def test_chainers_private_names_have_one_owner():
     chainers = private_names("".join(p.read_text() for p in folder.glob("chainer*/**/*.py")))
     assert {"_loss_scale", "_hookable", "_grad_var", "_backprop_to_all"} <= chainers
     others = {m: tree for m, tree in TREES.items() if home(m) not in ("_chainer", "compat")}
+    others = {m: tree for m, tree in others.items() if ".torch" not in m}  # It may be absent.
     text = "\n".join(map(ast.unparse, others.values()))
     ours = {"_replace", "_asdict", "_fields", *re.findall(r"(?:def |self\.)(_\w+)", text)}
     found = {m: list(uses_of_private_names(m, tree, chainers, ours)) for m, tree in others.items()}
