@@ -55,7 +55,7 @@ class SoftmaxCrossEntropy(DirectNode, softmax_cross_entropy.SoftmaxCrossEntropy)
 
     def recorded_backward(self, indexes: Sequence[int], grads: Sequence[Array]) -> Array:
         if self.labelling:
-            vars(self)["y"] = None  # A static graph would go on using this step's.
+            self.y = None  # A static graph would go on using this step's.
         return super().recorded_backward(indexes, grads)
 
 

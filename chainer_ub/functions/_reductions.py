@@ -78,9 +78,10 @@ class SumTo(DirectNode, StockSumTo):
 class Where(DirectNode, StockWhere):
     def checked_options(self) -> Hashable:
         condition = self.condition
-        return numpy.shape(condition), getattr(condition, "dtype", type(condition))
+        return numpy.shape(condition), getattr(condition, "dtype", type(condition).__name__)
 
-    def chosen(self, a: Array, b: Array, shape: Shape | None = None) -> Array:
+    def chosen(self, choices: Sequence[Array], shape: Shape | None = None) -> Array:
+        a, b = choices
         if getattr(self.condition, "dtype", None) != "bool" or a.dtype != b.dtype:
             raise Refusal("the condition is not a boolean array, or the types differ")
         return formula("where", self.condition, a, b, sum_to=shape)
@@ -88,12 +89,12 @@ class Where(DirectNode, StockWhere):
     def fused(self, inputs: Sequence[Array]) -> tuple[Array]:
         if max(each.size for each in inputs) < _FEWEST_TO_CHOOSE:
             raise Refusal("the input is small")
-        return (self.chosen(*inputs),)
+        return (self.chosen(inputs),)
 
     def gradients(self, indexes: Sequence[int], gy: Array) -> Sequence[Array]:
         zero = numpy.zeros((), gy.dtype)
         choices = (gy, zero), (zero, gy)
-        return [self.chosen(*choices[index], self.inputs[index].shape) for index in indexes]
+        return [self.chosen(choices[index], self.inputs[index].shape) for index in indexes]
 
 
 OPS = {
