@@ -9,6 +9,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import chainer
 import numpy
 from chainer.functions.array import (
     concat,
@@ -22,6 +23,7 @@ from chainer.functions.array import (
 )
 
 from chainer_ub._arrays import Array, Shape
+from chainer_ub._chainer.quick import variable_of
 from chainer_ub.functions._fused import FusedNode, Op, kernels_for
 from chainer_ub.native.errors import Refusal
 from chainer_ub.native.kernels import MULTIPLICATIONS_PER_VALUE
@@ -29,6 +31,12 @@ from chainer_ub.ops import arrangement
 from chainer_ub.ops.copies import merged
 
 _FEWEST_VALUES = 2**14  # In each copy. Below this, NumPy is done before a kernel starts.
+
+
+def is_unobserved() -> bool:
+    """Whether backward may do without nodes, since no graph, schedule or hook would see them."""
+    is_recorded = chainer.config.enable_backprop or chainer.config.schedule_func is not None
+    return not (is_recorded or chainer.get_function_hooks())
 
 
 def _joined(arrays: Sequence[Array], axis: int) -> tuple[Array]:
@@ -45,6 +53,13 @@ class Concat(FusedNode, concat.Concat):
 
     def fused(self, inputs: Sequence[Array]) -> tuple[Array]:
         return _joined(inputs, self.axis)
+
+    def backward(self, indexes: Sequence[int], grads: Sequence[chainer.Variable]) -> Any:
+        if type(gy := grads[0].raw_array) is not numpy.ndarray or not is_unobserved():
+            return super().backward(indexes, grads)
+        before = (slice(None),) * (self.axis % gy.ndim)
+        cuts = [0, *itertools.accumulate(x.shape[self.axis] for x in self.inputs)]
+        return [variable_of(gy[(*before, slice(*cuts[i : i + 2]))], False) for i in indexes]
 
 
 class Hstack(FusedNode, hstack.Hstack):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,9 @@ from chainer.functions.connection import embed_id
 
 from chainer_ub._arrays import Array, Shape
 from chainer_ub._chainer import shapes
+from chainer_ub._chainer.layers import QuickChecks
+from chainer_ub._chainer.terms import spare_array
+from chainer_ub.functions._arrangement import is_unobserved
 from chainer_ub.functions._context import memory_pool
 from chainer_ub.functions._fused import FusedNode, Op, kernels_for
 from chainer_ub.native.errors import Refusal
@@ -43,7 +47,9 @@ def _index_arrays(index: Any) -> tuple[Array, ...]:
     return array.nonzero() if array.dtype == bool and array.ndim else (array,)
 
 
-def _added(shape: Shape, indexes: Sequence[Any], values: Array, start: Array = None) -> Array:
+def _added(
+    shape: Shape, indexes: Sequence[Any], values: Array, start: Array = None, in_place: bool = False
+) -> Array:
     """``numpy.add.at``, where neighbouring axes have index arrays, and the others are whole."""
     used = [i for i, each in enumerate(indexes) if not (each is Ellipsis or _is_whole_axis(each))]
     if not used or sum(each is Ellipsis for each in indexes) > 1:
@@ -73,8 +79,38 @@ def _added(shape: Shape, indexes: Sequence[Any], values: Array, start: Array = N
         numbers = numbers * size + row_numbers(array, size)
     tables = math.prod(before), math.prod(sizes), math.prod(after)
     with memory_pool():
-        kernels = _kernels(values, values.size, math.prod(shape))
-        return add_rows(kernels, tables, numbers, values, start).reshape(shape)
+        kernels = _kernels(values, values.size, 0 if in_place else math.prod(shape))
+        return add_rows(kernels, tables, numbers, values, start, in_place).reshape(shape)
+
+
+class _TakesPart(QuickChecks):
+    """Takes a part of its last input, as each time step of a sequence does.
+
+    Its gradient is added to that part of the input's, where Chainer makes a whole array to add.
+    """
+
+    def add_gradient(self, total: Array, gy: Array) -> None:
+        raise NotImplementedError
+
+    def backward_accumulate(self, indexes: tuple[int, ...], grads: Any, totals: Any) -> Any:
+        if indexes == (len(self.inputs) - 1,) and totals[0] is not None and is_unobserved():
+            total, gy = spare_array(totals, 0), getattr(grads[0], "raw_array", None)
+            if total is not None and type(gy) is numpy.ndarray and gy.dtype == total.dtype:
+                with contextlib.suppress(Refusal):
+                    self.add_gradient(total, gy)
+                    return totals
+        return super().backward_accumulate(indexes, grads, totals)
+
+
+class GetItem(_TakesPart, get_item.GetItem):
+    def add_gradient(self, total: Array, gy: Array) -> None:
+        if all(map(_is_basic, self.slices)):
+            total[self.slices] += gy
+        else:
+            _added(total.shape, self.slices, gy, total, in_place=True)
+
+    def backward(self, indexes: Sequence[int], grads: Sequence[chainer.Variable]) -> Any:
+        return GetItemGrad(self.slices, self.inputs[0].shape).apply(grads)
 
 
 class GetItemGrad(FusedNode, get_item.GetItemGrad):
@@ -111,17 +147,23 @@ class ScatterAdd(FusedNode, scatter_add.ScatterAdd):
         return (y,)
 
 
-class EmbedIDFunction(FusedNode, embed_id.EmbedIDFunction):
+class EmbedIDFunction(_TakesPart, FusedNode, embed_id.EmbedIDFunction):
     def fused(self, inputs: Sequence[Array]) -> tuple[Array]:
         x, table = inputs
-        if table.ndim != 2 or x.size * table.shape[1] < _FEWEST_TAKEN or chainer.is_debug():
-            raise Refusal("the result is small, or debug mode checks the indexes")
+        if table.ndim != 2 or chainer.is_debug():
+            raise Refusal("the table is no matrix, or debug mode checks the indexes")
+        if x.size * table.shape[1] < _FEWEST_TAKEN:
+            raise Refusal("the result is small")
         kernels = _kernels(table, x.size * table.shape[1])
         with memory_pool():
             y = take_rows(kernels, table, row_numbers(x, len(table), self.ignore_label))
         self.retain_inputs((0,))
         shapes.note_table(self, table)
         return (y.reshape(*x.shape, table.shape[1]),)
+
+    def add_gradient(self, total: Array, gy: Array) -> None:
+        numbers = row_numbers(self.inputs[0].data, len(total), self.ignore_label)
+        add_rows(kernels_for(gy), (1, *total.shape), numbers, gy, total, in_place=True)
 
     def backward(self, indexes: Sequence[int], grads: Sequence[chainer.Variable]) -> Any:
         gradient = EmbedIDGrad(shapes.table_shape(self), self.ignore_label)
@@ -139,7 +181,7 @@ class EmbedIDGrad(FusedNode, embed_id.EmbedIDGrad):
 
 
 OPS = {
-    "get_item": Op([GetItemGrad], CHECK),
+    "get_item": Op([GetItem, GetItemGrad], CHECK),
     "scatter_add": Op([ScatterAdd], CHECK),
     "embed_id": Op([EmbedIDFunction], CHECK),
 }

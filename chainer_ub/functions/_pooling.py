@@ -64,7 +64,7 @@ class MaxPoolingND(FusedNode, stock.MaxPoolingND):
             self.retain_inputs((0,))
             self.retain_outputs((0,))
         else:
-            vars(self).pop("indexes", None)  # A static graph runs a node again.
+            self.__dict__.pop("indexes", None)  # A static graph runs a node again.
         return (y,)
 
     def backward(self, indexes: Sequence[int], grads: Sequence[chainer.Variable]) -> Any:

@@ -27,7 +27,7 @@ def concatenate(kernels: Kernels, arrays: Sequence[Array], axis: int) -> Array:
 
 
 def pad(
-    kernels: Kernels, x: Array, widths: Sequence[Sequence[int]], mode: str, value: float = 0
+    kernels: Kernels, x: Array, widths: Sequence[Sequence[int]], mode: str, value: Any = 0
 ) -> Array:
     """``numpy.pad``, with a pair of widths for each axis."""
     sides = list(zip(x.shape, widths, strict=True))
@@ -35,7 +35,7 @@ def pad(
         raise Refusal(f"the kernels lack the mode {mode!r:.40}")
     if any(min(pair) < 0 or (mode != "constant" and max(pair) >= size) for size, pair in sides):
         raise Refusal("a margin is negative, or wider than what it mirrors")
-    out = numpy.empty([size + sum(pair) for size, pair in sides], x.dtype)
+    out: Array = numpy.empty([size + sum(pair) for size, pair in sides], x.dtype)
     inside = [slice(pair[0], pair[0] + size) for size, pair in sides]
     copy_into(kernels, out[(*inside, ...)], x)
     for axis, (_, pair) in reversed(list(enumerate(sides))):

@@ -102,8 +102,8 @@ static void NAME(add_rows_task)(const void *job, i64 task, int thread) {
     const i64 table = task / j.r.parts, part = task % j.r.parts, width = j.r.width;
     const i64 first = CUT(j.r.rows, part, j.r.parts), end = CUT(j.r.rows, part + 1, j.r.parts);
     const i64 at = (table * j.r.rows + first) * width, bytes = (end - first) * width * REAL_BYTES;
-    if (j.start) memcpy(j.out + at, j.start + at, bytes);
-    else memset(j.out + at, 0, bytes);
+    if (!j.start) memset(j.out + at, 0, bytes);
+    else if (j.start != j.out) memcpy(j.out + at, j.start + at, bytes);
     const real *from = j.in + table * j.r.count * width;
     for (i64 i = 0; i < j.r.count; i++, from += width) {
         if (j.numbers[i] < first || j.numbers[i] >= end) continue;

@@ -53,9 +53,17 @@ def take_rows(kernels: Kernels, table: Array, numbers: Array) -> Array:
 
 
 def add_rows(
-    kernels: Kernels, shape: Shape, numbers: Array, rows: Array, start: Array | None = None
+    kernels: Kernels,
+    shape: Shape,
+    numbers: Array,
+    rows: Array,
+    start: Array | None = None,
+    in_place: bool = False,
 ) -> Array:
-    """``numpy.add.at`` along the middle of three axes, to a copy of ``start`` or to zeros."""
+    """``numpy.add.at`` along the middle of three axes, to ``start``, a copy of it, or zeros.
+
+    In place, ``start`` must be dense.
+    """
     outer, _, width = shape
     fits = start is None or start.size == math.prod(shape)
     if not fits or rows.size != outer * len(numbers) * width:
@@ -63,8 +71,8 @@ def add_rows(
     is_shared = kernels.threads > 1 and width >= _NARROWEST_SHARED and outer
     parts = math.ceil(TASKS_PER_THREAD * kernels.threads / outer) if is_shared else 1
     rows, start = _values(rows, rows.dtype), None if start is None else _values(start, rows.dtype)
-    out, job = numpy.empty(shape, rows.dtype), JOBS["Rows"](*shape, len(numbers), parts)
-    kernels.run("add_rows", job, out, rows, numbers, start)
+    out: Array = start if in_place else numpy.empty(shape, rows.dtype)
+    kernels.run("add_rows", JOBS["Rows"](*shape, len(numbers), parts), out, rows, numbers, start)
     return out
 
 

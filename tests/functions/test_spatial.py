@@ -175,6 +175,26 @@ def test_indexing(check):
         check(embed, x[0], kernel="take_rows")
 
 
+def test_the_gradients_of_parts_add_up_in_place_and_spare_what_others_hold(monkeypatch):
+    words, made = numpy.array([[1, 1], [-1, 3]]), []
+    for node in _indexing.GetItem, _indexing.EmbedIDFunction:
+        monkeypatch.setattr(node, "backward", lambda *a, f=node.backward: made.append(1) or f(*a))
+
+    def gradients():
+        x = chainer.Variable(random(4, 6), grad=(earlier := random(4, 6, seed=1)))
+        parts = [x[0], x[1:3, ::-1], x[[2, 2]], F.embed_id(words, x, 3), F.embed_id(words, x)]
+        y = F.concat([x, *(part.reshape(-1, 6) for part in parts)], axis=-2)
+        y.grad = given = random(*y.shape)
+        y.backward()
+        return x.grad, earlier, given
+
+    expected = gradients()
+    with ub.patch():
+        for ours, stock in zip(gradients(), expected, strict=True):
+            assert_close(ours, stock)
+    assert not made
+
+
 @pytest.mark.parametrize(
     "call",
     [

@@ -20,6 +20,7 @@ EXAMPLES = {
     for name, example in runpy.run_path(str(path))["EXAMPLES"].items()
 }
 """Each op's function, and the shapes of inputs that it does not leave to Chainer."""
+VIEWS = "Reshape", "GetItem"  # They mostly need no kernel.
 
 
 class KernelsByNode(chainer.FunctionHook):
@@ -49,8 +50,8 @@ def test_its_kernels_run_and_match_stock(monkeypatch, name, dtype):
     expected = value_and_gradients(function, arrays, "float64")
     with ub.patch(), threadpoolctl.threadpool_limits(2), KernelsByNode(monkeypatch) as seen:
         actual = value_and_gradients(function, arrays)
-    assert all(seen.nodes.get(node) for node in OPS[name].nodes)
-    idle = {node for node, calls in seen.nodes.items() if not calls} - {*OPS["reshape"].nodes}
+    assert all(seen.nodes.get(node) for node in OPS[name].nodes if node.__name__ != "GetItem")
+    idle = [node for node, calls in seen.nodes.items() if not calls and node.__name__ not in VIEWS]
     assert not [node for node in idle if "chainer_ub." in node.__module__]
     for ours, stock in zip(actual, expected, strict=True):
         assert ours.dtype == dtype
