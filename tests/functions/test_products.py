@@ -12,7 +12,10 @@ import pytest
 from support import assert_close, random, run_python, value_and_gradients
 
 import chainer_ub as ub
-from chainer_ub.functions import _reused_weights
+from chainer_ub._chainer.graph import nodes_behind
+from chainer_ub.functions import _linear, _lstm, _matmul, _reused_weights
+
+NODES = [node for op in (_linear.OPS | _lstm.OPS | _matmul.OPS).values() for node in op.nodes]
 
 
 def assert_as_stock(function, *shapes, dtypes=("f",), is_fused=True):
@@ -21,8 +24,8 @@ def assert_as_stock(function, *shapes, dtypes=("f",), is_fused=True):
     expected, types = (value_and_gradients(function, arrays, each) for each in ("d", None))
     with ub.patch():
         actual = value_and_gradients(function, arrays)
-        node = function(*map(chainer.Variable, arrays)).creator_node
-    assert (getattr(node, "refusal", None) is None) == is_fused
+        nodes = list(nodes_behind(function(*map(chainer.Variable, arrays))))
+    assert {node.refusal is None for node in nodes if type(node) in NODES} == {is_fused}
     for ours, stock, typed in zip(actual, expected, types, strict=True):
         assert ours.dtype == typed.dtype
         assert_close(ours, stock, 2e-3 if "e" in dtypes else 1e-5)
