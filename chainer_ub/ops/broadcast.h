@@ -14,7 +14,7 @@ typedef struct { i64 ndim, is_mask; const OperandAxis *axes; } FormulaOperand;
 /* The positions are (outer, rows, width), and the rows are summed and divided by `divisor`. Long
  * sums are cut into `parts`. `p` and `q` are the formula's constants. */
 typedef struct {
-    i64 operands, outer, rows, width, parts;
+    i64 operands, is_dense, outer, rows, width, parts;
     double divisor, p, q;
     FormulaOperand a, b, c;
 } Evaluation;
@@ -96,8 +96,9 @@ static void NAME(evaluate_task)(const void *job, i64 index, int thread) {
     _Alignas(64) real spare[FORMULA_BLOCK + LANES];
     const i64 size = j->e->width, end = MIN(size, (index + 1) * FORMULA_TASK);
     const int streams = NAME(is_streamed)(j->out, size);
-    for (i64 at = index * FORMULA_TASK; at < end; at += FORMULA_BLOCK) {
-        const i64 n = MIN(FORMULA_BLOCK, end - at);
+    const i64 block = j->e->is_dense ? FORMULA_TASK : FORMULA_BLOCK; /* No buffer limits it. */
+    for (i64 at = index * FORMULA_TASK; at < end; at += block) {
+        const i64 n = MIN(block, end - at);
         const real *values = NAME(evaluate_block)(j, at, n, j->out + at, spare, streams);
         if (values != j->out + at) memcpy(j->out + at, values, n * REAL_BYTES);
     }
@@ -231,9 +232,12 @@ static OUT_OF_LINE void NAME(evaluate)(int threads, const NAME(EvaluationJob) *j
     static void NAME(name##_formula)(i64 n, const real *const *in, real p, real q, real *out,     \
                                      int streams) {                                               \
         const real *as = in[0], *bs = in[1], *cs = in[2];                                         \
-        for (i64 next = 0; next < n; next += LANES) {                                             \
-            i64 i = MIN(next, n - LANES);                                                         \
-            __asm__("" : "+r"(streams)); /* One copy of the loop compiles faster than two. */     \
+        for (i64 i = 0; i < n; i += LANES) {                                                      \
+            if (__builtin_expect(i > n - LANES, 0)) {                                             \
+                i = n - LANES;                                                                    \
+                __asm__("" : "+r"(i)); /* These keep the compiler to one copy of the loop. */     \
+            }                                                                                     \
+            __asm__("" : "+r"(streams));                                                          \
             __attribute__((unused)) const vec a = AT(as + i), b = AT(bs + i), c = AT(cs + i);     \
             NAME(store)(streams, out + i, value);                                                 \
         }                                                                                         \

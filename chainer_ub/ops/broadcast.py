@@ -108,9 +108,12 @@ def layout(result: Shape | None, *operands: Operand) -> Layout:
         _described(shape, own, order, operand[2] == "bool")
         for own, operand in zip(steps, operands, strict=True)
     ]
+    is_dense = all((each.ndim, each.axes[0].step, each.is_mask) == (1, 1, 0) for each in described)
     stored = [axis - lead for axis in in_memory if axis >= lead]
     return Layout(
-        _STRUCTS["Evaluation"](len(operands), outer, rows, width, parts, 1, 0, 0, *described),
+        _STRUCTS["Evaluation"](
+            len(operands), is_dense, outer, rows, width, parts, 1, 0, 0, *described
+        ),
         dtype,
         tuple(result[axis] for axis in stored),
         None if stored == sorted(stored) else tuple(map(stored.index, range(len(stored)))),
