@@ -106,7 +106,7 @@ def test_doctor(capsys):
         "ok"
     }
     assert (
-        "direct, fused layers, im2col, packed, pointwise, winograd, winograd5, winograd7, winograd8"
+        "depthwise, direct, fused layers, im2col, packed, pointwise, winograd, winograd4, winograd5"
         in found["CPU kernels"]["detail"]
     )
     assert {"GPUs", "cuDNN library", "NCCL"} < found.keys()

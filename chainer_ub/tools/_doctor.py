@@ -39,6 +39,7 @@ _PROBLEMS = (
     Problem(16, 16, 1, *[Axis(14, 7, 3, stride=2, pad=1)] * 2),
     Problem(16, 8, 1, *[Axis(14, 14, 1)] * 2),
     Problem(8, 8, 1, *[Axis(14, 14, 5, pad=2)] * 2),
+    Problem(8, 8, 8, *[Axis(14, 14, 3, pad=1)] * 2),
 )
 _MPI_TEST = """
 from mpi4py import MPI

@@ -30,9 +30,10 @@ def results(function, x, w, gy, **options):
         ("winograd5", 3, {"stride": 2}),
         ("direct", 3, {"pad": 1}),
         ("direct", 3, {"stride": 2}),
-        ("direct", 3, {"groups": 32}),
+        ("depthwise", 3, {"groups": 32}),
+        ("depthwise", 5, {"groups": 32, "stride": 2, "pad": 2}),
         ("im2col", 3, {"stride": 2}),
-        ("packed", 1, {"stride": 2}),
+        ("packed", 3, {"stride": 2, "pad": 1}),
     ],
 )
 def test_they_stay_where_chainer_has_them(monkeypatch, thorough, algorithm, taps, options):

@@ -17,7 +17,6 @@ from support import (
 
 import chainer_ub as ub
 from chainer_ub.convolution import runtime, verification
-from chainer_ub.convolution.cpu import direct, im2col, tiled
 from chainer_ub.convolution.cpu.engine import CpuEngine, current_engine
 from chainer_ub.convolution.problem import Operands, Pass
 from chainer_ub.convolution.tuner import Constraints
@@ -55,7 +54,7 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    for algorithm in (direct.Direct, im2col.Im2col, im2col.Pointwise, tiled._Tiled):
+    for algorithm in {type(each) for each in CpuEngine("baseline", 1).tiers(None)[0]}:
         monkeypatch.setattr(algorithm, "open", lambda *arguments: machine.open(*arguments))
     monkeypatch.setattr(CpuEngine, "clock", lambda self: machine.seconds)
     monkeypatch.setattr(verification.Probe, "error", lambda *arguments: 0.0)
@@ -84,7 +83,7 @@ def test_no_one_slow_call_changes_the_plan(machine, problem, batch, policy, seco
 
 @pytest.mark.parametrize("batch", [2, 32])
 def test_a_first_call_is_cheap_and_a_review_finds_what_the_models_missed(machine, batch):
-    problem = square(16, 16, 32, 3, pad=1)
+    problem = square(32, 32, 32, 3, pad=1)
     machine.costs = {"winograd": 1.0, "direct": 0.8}
     (plan, first), *later = (machine.run(problem, batch) for _ in range(130))
     assert plan[0][0] == "winograd" and first <= 4 * later[0][1]

@@ -15,8 +15,8 @@ from chainer_ub.native.kernels import TASKS_PER_THREAD, Kernels, structs
 JOBS = structs(Path(__file__).with_name("jobs.h"))
 _SMALL_FILTER_BYTES = 2**18
 
-# A nominal core, for the models. Only the ratios matter.
-MULTIPLY_ADD_SECONDS = 2.2e-11
+# A nominal core, which multiplies and adds two vectors a cycle. Only the ratios matter.
+CYCLE_SECONDS = 3.1e-10
 CALL_SECONDS = 4e-6
 
 
@@ -36,16 +36,17 @@ class CpuAlgorithm(Algorithm):
             return 1
         return threads if p.weights * task.itemsize <= _SMALL_FILTER_BYTES else 1
 
-    def shares_bytes(self, task: Task) -> int:
-        shares = self.shares(task)
-        return shares * task.problem.weights * task.itemsize if shares > 1 else 0
+    @staticmethod
+    def copies_bytes(task: Task, shares: int) -> int:
+        has_copies = shares > 1 and task.kind is Pass.BACKWARD_FILTER
+        return shares * task.problem.weights * task.itemsize if has_copies else 0
 
     @contextmanager
     def filter_sums(self, task: Task, w: Array, buffer: Array, accumulate: bool) -> Iterator[Array]:
         """One copy of the gradient per share, for the kernels to add to."""
         if not accumulate:
             w.fill(0)
-        if self.shares(task) == 1:
+        if not len(buffer):
             yield w
             return
         copies = buffer.view(task.dtype).reshape(-1, *w.shape)

@@ -6,18 +6,20 @@ static void NAME(sum_task)(const void *job, i64 channel, int thread) {
     const NAME(SumJob) *j = job;
     const i64 area = j->shape[2], run = 256 * LANES; /* Short runs keep the rounding small. */
     double sum = 0;
-    for (i64 image = 0; image < j->shape[0]; image++) {
+    vec even = ZERO, odd = ZERO;
+    for (i64 image = 0, summed = 0; image < j->shape[0]; image++) {
         const real *plane = j->images + (image * j->shape[1] + channel) * area;
-        i64 i = 0;
-        while (i + 2 * LANES <= area) {
-            vec even = ZERO, odd = ZERO;
-            for (i64 end = MIN(area, i + run); i + 2 * LANES <= end; i += 2 * LANES)
+        for (i64 i = 0; i < area;) {
+            const i64 end = MIN(area, i + run);
+            summed += end - i + LANES;
+            for (; i + 2 * LANES <= end; i += 2 * LANES)
                 even += AT(plane + i), odd += AT(plane + i + LANES);
-            sum += NAME(total)(even + odd);
+            if (i + LANES <= end) even += AT(plane + i), i += LANES;
+            if (i < end) odd += NAME(load_where)(FIRST_BITS(end - i), plane + i, ZERO), i = end;
+            if (summed >= run) sum += NAME(total)(even + odd), even = odd = ZERO, summed = 0;
         }
-        for (; i < area; i++) sum += plane[i];
     }
-    j->sums[channel] = sum;
+    j->sums[channel] = sum + NAME(total)(even + odd);
 }
 
 /* `shape` is (images, channels, positions). */

@@ -1,4 +1,4 @@
-"""Direct convolution: the choice for depthwise, grouped and few-channel layers.
+"""Direct convolution: the choice for grouped and few-channel layers.
 
 It runs every shape, in a workspace that does not grow with the batch. Strides are removed while
 packing: forward reads one plane per phase of the stride, and backward-data writes one.
@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from chainer_ub.convolution.cpu.base import CALL_SECONDS, JOBS, MULTIPLY_ADD_SECONDS, CpuAlgorithm
+from chainer_ub.convolution.cpu.base import CALL_SECONDS, CYCLE_SECONDS, JOBS, CpuAlgorithm
 from chainer_ub.convolution.engine import Kernel, Series
 from chainer_ub.convolution.problem import Axis, Pass, Task, ceil_div
 from chainer_ub.native.host import LINE_BYTES
@@ -125,18 +125,26 @@ class Direct(CpuAlgorithm):
 
     def buffers(self, task: Task, size: int) -> Sequence[int]:
         job = _job(self.kernels, task, size, self.shares(task))
-        return [self.kernels.threads * job.thread_step * task.itemsize, self.shares_bytes(task)]
+        return [
+            self.kernels.threads * job.thread_step * task.itemsize,
+            self.copies_bytes(task, self.shares(task)),
+        ]
 
     def model(self, task: Task, size: int) -> tuple[float, float]:
         p, job = task.problem, _job(self.kernels, task, size, self.shares(task))
         lanes = self.kernels.vector_bytes // task.itemsize
         bands = ceil_div(job.grid.y, job.band_rows)
         # A strip's overhead is about that of a vector; the filter's pass also sums across lanes.
-        overhead = lanes * (8 if task.kind is Pass.BACKWARD_FILTER else 1)
-        positions = job.grid.y * job.pitch + bands * overhead
-        moved = p.in_channels * p.in_positions + p.out_channels * p.positions
-        seconds = p.weights * positions * MULTIPLY_ADD_SECONDS * 1.15 + moved * 3e-10
-        return 0.0, CALL_SECONDS + size * seconds / self.kernels.threads
+        overhead = 8 if task.kind is Pass.BACKWARD_FILTER else 1
+        vectors = job.grid.y * job.pitch / lanes + bands * overhead
+        cycles = p.weights * vectors * (0.55 + 0.6 / min(job.target_channels, _LARGEST_BLOCK))
+        for channels, plane, stride, fastest in (
+            (job.source_channels, job.source_plane, job.source_stride, 2 * (job.grid.x >= lanes)),
+            (job.target_channels, job.target_plane, job.target_stride, 1),
+        ):
+            value = 0.4 if stride.x <= max(1, fastest) else 1.3
+            cycles += p.groups * channels * (50 + plane.y * (8 * stride.x + value * plane.x))
+        return 0.0, CALL_SECONDS + size * cycles * CYCLE_SECONDS / self.kernels.threads
 
     @contextmanager
     def open(self, series: Series) -> Iterator[Kernel]:

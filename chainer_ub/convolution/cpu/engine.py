@@ -14,8 +14,10 @@ from pathlib import Path
 import numpy
 
 from chainer_ub.convolution.cpu import tiled
+from chainer_ub.convolution.cpu.depthwise import Depthwise
 from chainer_ub.convolution.cpu.direct import Direct
 from chainer_ub.convolution.cpu.im2col import Im2col, Pointwise
+from chainer_ub.convolution.cpu.packed import Packed
 from chainer_ub.convolution.engine import Algorithm, Engine
 from chainer_ub.convolution.problem import Array, Operands, Pass, Problem, Task
 from chainer_ub.convolution.reference import Reference
@@ -45,8 +47,13 @@ class CpuEngine(Engine):
         build = "no kernels"
         self.remark = "" if self._kernels else "fell back: the CPU kernels are missing"
         if self._kernels:
-            winograds = tiled.Winograd, tiled.NarrowWinograd, tiled.MiddleWinograd
-            tuned = tiled.Packed, Pointwise, *winograds, tiled.WideWinograd, Im2col, Direct
+            winograds = (
+                tiled.Winograd,
+                tiled.SmallWinograd,
+                tiled.NarrowWinograd,
+                tiled.MiddleWinograd,
+            )
+            tuned = Packed, Depthwise, Pointwise, *winograds, tiled.WideWinograd, Im2col, Direct
             self._tiers.insert(0, [algorithm(self._kernels) for algorithm in tuned])
             build = f"{isa} kernels {zlib.crc32(Path(library.path(_PACKAGE)).read_bytes()):08x}"
         self.key = f"{describe()}; {build}; {threads} threads"

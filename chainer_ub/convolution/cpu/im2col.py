@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from chainer_ub.convolution.cpu.base import (
     CALL_SECONDS,
+    CYCLE_SECONDS,
     JOBS,
-    MULTIPLY_ADD_SECONDS,
     CpuAlgorithm,
     move_seconds,
 )
@@ -49,7 +49,8 @@ class _MatrixAlgorithm(CpuAlgorithm):
         p, threads = task.problem, self.kernels.threads
         m, n, k = p.group_out, positions, p.terms
         packing = (m * k + n * k + m * n) * 3e-10
-        each = m * n * k * MULTIPLY_ADD_SECONDS + packing + CALL_SECONDS / 10
+        each = m * n * k * 0.55 * CYCLE_SECONDS * task.itemsize / self.kernels.vector_bytes
+        each += packing + CALL_SECONDS / 10
         uneven = 1.1 if images * p.groups % threads else 1.0
         return CALL_SECONDS + each * images * p.groups * uneven / threads
 
@@ -65,7 +66,7 @@ class Pointwise(_MatrixAlgorithm):
         p = task.problem
         if not p.is_pointwise or p.positions >= BLAS_INDEX_LIMIT:
             return None
-        return [self.shares_bytes(task)]
+        return [self.copies_bytes(task, self.shares(task))]
 
     def model(self, task: Task, size: int) -> tuple[float, float]:
         return 0.0, self._product_seconds(task, size, task.problem.positions)
@@ -104,12 +105,18 @@ class Im2col(_MatrixAlgorithm):
             return None
         row = pitch * task.itemsize
         joined = p.out_channels * row if self._joins(task, size) else 0
-        return [p.in_channels * p.taps * row, joined, self.shares_bytes(task)]
+        return [p.in_channels * p.taps * row, joined, self.copies_bytes(task, self.shares(task))]
 
     def model(self, task: Task, size: int) -> tuple[float, float]:
         p, moved = task.problem, sum((self.buffers(task, size) or ())[:2])
         images = 1 if self._joins(task, size) else size
-        moving = CALL_SECONDS + move_seconds(moved // task.itemsize, moved) / self.kernels.threads
+        runs = size * p.in_channels * p.taps * (5 + p.rows.out)
+        singly = p.columns.stride > (
+            1 if task.kind is Pass.BACKWARD_DATA or p.columns.out < 16 else 2
+        )
+        cycles = 6 * runs + singly * size * p.in_channels * p.taps * p.positions
+        moving = move_seconds(moved // task.itemsize, moved) + cycles * CYCLE_SECONDS
+        moving = CALL_SECONDS + moving / self.kernels.threads
         return 0.0, moving + self._product_seconds(task, images, size // images * p.positions)
 
     @contextmanager

@@ -25,18 +25,22 @@ typedef struct {
 
 /* Packed, each point is a matrix of the source's lanes by the target's. `taps` has each phase's
  * indices into one kernel, or -1 for zero. For each point, `idle` has a bit for each part of
- * the split that is zero there. */
+ * the split that is zero there. A kernel has `kernel` weights.
+ *
+ * A large filter is never packed whole. Each thread has `group_step` of memory for a chunk, of so
+ * many lanes by so many vectors, which it transforms anew for every block of tiles. */
 typedef struct {
-    i64 group_weights, vector_step, point_step, group_step;
+    i64 kernel, group_weights, vector_step, point_step, group_step, chunk_lanes, chunk_vectors;
     const i64 *taps, *idle;
 } Filter;
 
-/* A tile is `tile` outputs and `points` points a side, and an image is a `grid` of them. A group's
- * tiles are cut into blocks, and the blocks into `shares`. Each thread takes whole shares, unless
- * `team` threads work on one block together, cutting each product into `parts`. */
+/* A tile is `tile` outputs and `points` points, and an image is a `grid` of them: one grid for each
+ * pixel within `dilate`. A group's `count` tiles are cut into blocks, and the blocks into `shares`.
+ * Each thread takes whole shares, unless `team` threads work on one block together, cutting each
+ * product into `parts`. */
 typedef struct {
-    i64 images, groups, points, tile, block, shares, team, parts, thread_step;
-    Pair grid, strip;
+    i64 images, groups, count, block, shares, team, parts, thread_step;
+    Pair points, tile, grid, strip, dilate;
     Side source, target;
     Filter filter;
 } Tiles;
@@ -55,3 +59,42 @@ typedef struct {
     const Target *targets;
     const Tap *taps;
 } Direct;
+
+/* NCHW images, with so many channels a group, under a grid whose positions are `stride` apart. */
+typedef struct { i64 channels, image_step; Pair plane, stride; } Planes;
+typedef struct { Pair origin; i64 weight; } Shift;
+typedef struct { Pair origin; i64 first_shift, taps; } Phase;
+
+/* For each phase, the target at its origin from a grid position is the sum, over the phase's shifts,
+ * of a weight times the source at the shift's origin. Only backward-data has several phases, one for
+ * each pixel within a stride. A kernel has `taps` weights. */
+typedef struct {
+    i64 images, taps, phase_count;
+    Pair grid;
+    Planes source, target;
+    const Phase *phases;
+    const Shift *shifts;
+} Correlation;
+
+/* A product's rows are the target's channels. Its columns are all images' positions and its depth
+ * the source's terms, or for the filter's gradient the other way round. Each phase has its own
+ * count of `depth_blocks`. A thread takes a part of the rows, a part of all groups' column blocks,
+ * and a share of the depth. Its scratch memory is some slabs and then a block's panels. Phases
+ * without taps are left out, and the target then has gaps, which take the bias alone. */
+typedef struct {
+    Correlation correlation;
+    i64 groups, is_transposed, has_gaps, column_blocks, row_parts, column_parts, shares;
+    i64 rows_a_bias, slabs, slab_size, panel_step, thread_step;
+    const i64 *depth_blocks;
+} Packed;
+
+/* From `start` on in a thread's scratch memory: `size` vectors, which show the planes from `corner`
+ * on for the first band, and then two tables of places. */
+typedef struct { i64 start; Pair size, corner; } Canvas;
+
+/* A turn is `band_rows` rows of the grid, in one image and one vector of channels. */
+typedef struct {
+    Correlation correlation;
+    i64 channels, band_rows, shares, thread_step;
+    Canvas source, target;
+} Depthwise;

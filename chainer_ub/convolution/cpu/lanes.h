@@ -83,16 +83,6 @@ static void NAME(gather)(vec *to, const NAME(Lanes) *lanes, const real *images, 
     }
 }
 
-/* What a stride steps over is the bias alone. */
-static void NAME(fill_gaps)(real *images, const NAME(Lanes) *lanes, NAME(Stretch) in, i64 n) {
-    const Side *s = lanes->side;
-    const i64 left = MAX(0, -in.at.x), right = MIN(n * s->stride.x, s->plane.x - in.at.x);
-    for (int l = 0; l < lanes->count; l++)
-        for (i64 y = MAX(0, -in.at.y); y < MIN(s->stride.y, s->plane.y - in.at.y); y++)
-            NAME(fill)(images + (in.offset + lanes->offset[l] + y * s->plane.x + left),
-                       lanes->bias[l], right - left);
-}
-
 /* Adds the bias on the way. Up to LANES - 1 vectors past the `n` may be read. */
 static void NAME(scatter)(real *images, const NAME(Lanes) *lanes, const vec *from, i64 image,
                           Pair position, i64 n) {
@@ -100,7 +90,6 @@ static void NAME(scatter)(real *images, const NAME(Lanes) *lanes, const vec *fro
     const NAME(Stretch) in = NAME(stretch)(s, image, position, n);
     const i64 step = s->stride.x, width = in.last - in.first;
     const vec bias = AT(lanes->bias);
-    if (s->stride.y > s->phases.y || step > s->phases.x) NAME(fill_gaps)(images, lanes, in, n);
     if (step == 1)
         for (i64 next = in.first; next < in.last; next += LANES) {
             i64 i = MAX(in.first, MIN(next, in.last - LANES));

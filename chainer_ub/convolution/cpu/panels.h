@@ -3,6 +3,7 @@
  * A matrix is stored as panels, `step` apart, of one vector's columns each: entry (row, column) is
  * at column / LANES * step + row * LANES + column % LANES. */
 #define PANEL_ROWS 6
+#define NARROW_ROWS 8 /* Of one vector, where six sums would wait for each other. */
 #define PANEL_VECTORS (VECTOR_REGISTERS / 8)
 /* A block of B stays in the first cache level, and one of A in the second. */
 #define PANEL_DEPTH (VECTOR_BYTES * PANEL_VECTORS > 64 ? 128 : 256)
@@ -16,41 +17,37 @@ typedef struct {
     i64 rows, vectors, depth, transposed, accumulate;
 } NAME(PanelProduct);
 
-INLINE void NAME(register_block)(const int transposed, const int rows, const int vectors,
-                                 const NAME(PanelProduct) *p, i64 row, const char *ahead) {
+INLINE void NAME(register_block)(const int rows, const int vectors, const NAME(PanelProduct) *p,
+                                 i64 row, const char *ahead) {
     const i64 b_step = p->b.step, c_step = p->c.step;
-    const i64 a_advance = transposed ? LANES * LANES : p->a.step;
-    const real *a[PANEL_ROWS], *b = p->b.start;
+    const int transposed = p->transposed;
+    const i64 a_step = transposed ? LANES : 1, a_jump = transposed ? 0 : p->a.step - LANES;
+    const real *a[NARROW_ROWS], *b = p->b.start;
     real *c = p->c.start + row * LANES;
-    vec sums[PANEL_ROWS][PANEL_VECTORS];
+    vec sums[NARROW_ROWS][PANEL_VECTORS];
     UNROLL for (int r = 0; r < rows; r++) {
-        size_t own = row + r;
-        a[r] = p->a.start + (transposed ? own / LANES * p->a.step + own % LANES : (row + r) * LANES);
+        const size_t own = row + r;
+        a[r] = p->a.start + (transposed ? own / LANES * p->a.step + own % LANES : own * LANES);
+        __asm__("" : "+r"(a[r])); /* Keeps the compiler from deriving it anew at each step. */
         UNROLL for (int v = 0; v < vectors; v++) {
             sums[r][v] = ZERO;
             if (r * VECTOR_BYTES % 64 == 0) __builtin_prefetch(c + v * c_step + r * LANES, 1);
         }
     }
-#define ADD_TERM(d)                                                             \
-    {                                                                           \
-        vec row_of_b[PANEL_VECTORS];                                            \
-        UNROLL for (int v = 0; v < vectors; v++) {                              \
-            row_of_b[v] = AT(b + v * b_step + d * LANES);                       \
-            IN_REGISTER(row_of_b[v]);                                           \
-        }                                                                       \
-        UNROLL for (int r = 0; r < rows; r++) {                                 \
-            real factor = a[r][at + (transposed ? d * LANES : d)];              \
-            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += factor * row_of_b[v]; \
-        }                                                                       \
+    for (i64 left = p->depth, at = 0; left > 0; left -= LANES, at += a_jump, ahead += 64) {
+        UNROLL for (int v = 0; v < vectors; v++) FETCH(ahead + v * b_step * REAL_BYTES);
+        const real *end = b + MIN(left, LANES) * LANES;
+        _Pragma("GCC unroll 1") do {
+            vec row_of_b[PANEL_VECTORS];
+            UNROLL for (int v = 0; v < vectors; v++) {
+                row_of_b[v] = AT(b + v * b_step);
+                IN_REGISTER(row_of_b[v]);
+            }
+            UNROLL for (int r = 0; r < rows; r++)
+                UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += a[r][at] * row_of_b[v];
+            at += a_step;
+        } while ((b += LANES) < end);
     }
-    i64 left = p->depth, at = 0;
-    for (; left >= LANES; left -= LANES, at += a_advance, b += LANES * LANES, ahead += 64) {
-        UNROLL for (int v = 0; v < vectors; v++)
-            __builtin_prefetch(ahead + v * b_step * REAL_BYTES, 0, 2);
-        _Pragma("GCC unroll 4") for (i64 d = 0; d < LANES; d++) ADD_TERM(d)
-    }
-    _Pragma("GCC unroll 1") for (i64 d = 0; d < left; d++) ADD_TERM(d)
-#undef ADD_TERM
     if (p->accumulate)
         UNROLL for (int v = 0; v < vectors; v++)
             UNROLL for (int r = 0; r < rows; r++) sums[r][v] += AT(c + v * c_step + r * LANES);
@@ -59,15 +56,15 @@ INLINE void NAME(register_block)(const int transposed, const int rows, const int
 }
 
 /* Rows `row` to `end` against one block of B, while the next block is fetched in parts. */
-INLINE void NAME(down_rows)(const int transposed, const int vectors, const NAME(PanelProduct) *p,
-                            i64 row, i64 end) {
+INLINE void NAME(down_rows)(const int vectors, const NAME(PanelProduct) *p, i64 row, i64 end) {
     const char *next = (const char *)(p->b.start + vectors * p->b.step);
     const size_t parts = MAX(1, LANES * VECTOR_BYTES / 64), part_bytes = p->depth / LANES * 64;
     size_t part = 0;
 #define BLOCKS(rows, condition)                          \
     for (; row + rows <= end && (condition); row += rows) \
-    NAME(register_block)(transposed, rows, vectors, p, row, next + part++ % parts * part_bytes)
-    BLOCKS(PANEL_ROWS, end - row != 8);
+    NAME(register_block)(rows, vectors, p, row, next + part++ % parts * part_bytes)
+    BLOCKS(NARROW_ROWS, vectors == 1);
+    BLOCKS(PANEL_ROWS, vectors > 1 && end - row != 8);
     BLOCKS(4, 1);
     BLOCKS(1, 1);
 #undef BLOCKS
@@ -75,12 +72,8 @@ INLINE void NAME(down_rows)(const int transposed, const int vectors, const NAME(
 
 __attribute__((noinline)) static i64 NAME(across_panels)(const NAME(PanelProduct) *p, i64 row,
                                                          i64 end) {
-#define TRY(k)                                                  \
-    if (p->vectors >= k) {                                      \
-        if (p->transposed) NAME(down_rows)(1, k, p, row, end);  \
-        else NAME(down_rows)(0, k, p, row, end);                \
-        return k;                                               \
-    }
+#define TRY(k) \
+    if (p->vectors >= k) return NAME(down_rows)(k, p, row, end), k;
     TRY(PANEL_VECTORS)
     TRY(2)
     TRY(1)

@@ -43,6 +43,12 @@ INLINE i64 NAME(count_below)(i64 bound, i64 origin, i64 stride) {
     return stride == 1 ? bound - origin : CEIL_DIV(bound - origin, stride);
 }
 
+/* One of `parts` nearly equal parts of `total`, cut at multiples of `unit`. */
+INLINE Range NAME(part_of)(i64 total, i64 unit, i64 index, i64 parts) {
+    const i64 units = CEIL_DIV(total, unit), first = CUT(units, index, parts) * unit;
+    return (Range){first, MIN(total, CUT(units, index + 1, parts) * unit) - first};
+}
+
 /* The part of a lattice inside its plane, and where it starts in the plane and in the buffer. */
 typedef struct { i64 rows, columns, in_plane, in_buffer; } NAME(Inside);
 

@@ -20,10 +20,10 @@ INLINE double NAME(point_value)(int n, int point) {
     return !point ? 0 : point % 2 ? VALUE(n, pair) : -VALUE(n, pair);
 }
 
-/* The inverse of a point's Lagrange denominator. It goes with the filter. */
+/* The inverse of a point's Lagrange denominator. It goes with the inputs. */
 INLINE real NAME(point_scale)(int n, int point) {
     double product = 1;
-    for (int other = 0; point < n - 1 && other < n - 1; other++)
+    UNROLL for (int other = 0; other < n - 1; other++)
         if (other != point) product *= NAME(point_value)(n, point) - NAME(point_value)(n, other);
     return 1 / product;
 }
@@ -46,14 +46,16 @@ INLINE vec NAME(vanish)(const int n, const int spared, const vec *d) {
 INLINE void NAME(spread)(const int n, const int ins, const int outs, const vec *d, vec *t) {
     vec factored[MOST_POINTS];
     if (n % 2) {
-        t[n - 2] = NAME(vanish)(n, -1, d + 1);
+        t[n - 2] = NAME(point_scale)(n, n - 2) * NAME(vanish)(n, -1, d + 1);
         UNROLL for (int i = 0; i < n - 1; i++) factored[i] = d[i + 1] - LONE(n) * d[i];
         d = factored;
     }
-    t[0] = NAME(vanish)(n, -1, d), t[n - 1] = NAME(vanish)(n, -1, d + 1);
+    t[0] = NAME(point_scale)(n, 0) * NAME(vanish)(n, -1, d), t[n - 1] = NAME(vanish)(n, -1, d + 1);
     UNROLL for (int j = 0; j < PAIRS(n); j++) {
         vec odd = NAME(vanish)(n, j, d + 1), even = NAME(vanish)(n, j, d + 2);
-        t[2 * j + 1] = even + VALUE(n, j) * odd, t[2 * j + 2] = even - VALUE(n, j) * odd;
+        const real plus = NAME(point_scale)(n, 2 * j + 1), minus = NAME(point_scale)(n, 2 * j + 2);
+        t[2 * j + 1] = plus * (even + VALUE(n, j) * odd);
+        t[2 * j + 2] = minus * (even - VALUE(n, j) * odd);
     }
 }
 
@@ -81,6 +83,11 @@ INLINE void NAME(collect)(const int n, const int ins, const int outs, const vec 
     y[0] += t[0], y[outs - 1] += t[n - 1];
 }
 
+/* An axis with one tap has one point. */
+INLINE void NAME(keep)(const int n, const int ins, const int outs, const vec *from, vec *to) {
+    to[0] = from[0];
+}
+
 /* A transform's values are `step` apart, and the next transform's start `advance` further on. */
 typedef struct { real *start; i64 step, advance; } NAME(Run);
 #define RUN(start, step, advance) ((NAME(Run)){(real *)(start), step, advance})
@@ -99,21 +106,22 @@ typedef void NAME(Transform)(const NAME(Run) *from, const NAME(Run) *to, i64 cou
             UNROLL for (int i = 0; i < outs; i++) AT(out.start + i * out.step) = made[i];      \
         }                                                                                      \
     }
-#define EACH_COUNT(f) f(5) f(6) f(7) f(8)
+#define EACH_COUNT(f) f(4) f(5) f(6) f(7) f(8)
 #define EACH_SIZE(f)                                                    \
-    f(5, 2) f(5, 4) f(6, 2) f(6, 3) f(6, 4) f(6, 5) f(7, 3) f(7, 5)     \
-    f(8, 2) f(8, 3) f(8, 4) f(8, 5) f(8, 6) f(8, 7)
+    f(4, 2) f(4, 3) f(5, 2) f(5, 4) f(6, 2) f(6, 3) f(6, 4) f(6, 5)     \
+    f(7, 2) f(7, 3) f(7, 5) f(7, 6) f(8, 2) f(8, 3) f(8, 4) f(8, 5) f(8, 6) f(8, 7)
 #define DEFINE_SPREAD(n) TRANSFORM(spread, n, n, n)
 #define DEFINE_PAIR(n, k) TRANSFORM(evaluate, n, k, n) TRANSFORM(collect, n, n, k)
 #define LIST_SPREAD(n) [n][n] = NAME(spread_##n##_##n),
 #define LIST_EVALUATE(n, k) [n][k] = NAME(evaluate_##k##_##n),
 #define LIST_COLLECT(n, k) [n][k] = NAME(collect_##n##_##k),
 
+TRANSFORM(keep, 1, 1, 1)
 EACH_COUNT(DEFINE_SPREAD)
 EACH_SIZE(DEFINE_PAIR)
 
 /* By the number of points, and of values on the other side. */
 static NAME(Transform) *const NAME(to_points)[MOST_POINTS + 1][MOST_POINTS + 1] = {
-    EACH_SIZE(LIST_EVALUATE) EACH_COUNT(LIST_SPREAD)};
+    [1][1] = NAME(keep_1_1), EACH_SIZE(LIST_EVALUATE) EACH_COUNT(LIST_SPREAD)};
 static NAME(Transform) *const NAME(from_points)[MOST_POINTS + 1][MOST_POINTS + 1] = {
-    EACH_SIZE(LIST_COLLECT)};
+    [1][1] = NAME(keep_1_1), EACH_SIZE(LIST_COLLECT)};

@@ -11,7 +11,7 @@
 
 typedef struct {
     const Tiles *t;
-    real *source, *target, *filter, *scratch;
+    real *source, *target, *weights, *filter, *scratch;
     const real *bias;
     i64 is_gradient, accumulate;
     /* The block in hand. */
@@ -53,11 +53,12 @@ INLINE int NAME(next_strip)(NAME(Strip) *s, const NAME(TileJob) *j) {
  * canvas, where the first is `skipped` into each row of `pitch`. The others are padding. */
 typedef struct { int is_flat; Pair corner, size; i64 pitch, first, count, skipped; } NAME(Frame);
 
-INLINE NAME(Frame) NAME(frame)(const Tiles *t, const Side *side, const NAME(Strip) *s, i64 reach) {
-    const i64 m = t->tile, width = side->plane.x, first = -side->origin.x;
-    const Pair split = side->split, corner = {s->tile.y * m * split.y, s->tile.x * m * split.x};
-    const Pair size = {((s->count.y - 1) * m + reach) * split.y,
-                       ((s->count.x - 1) * m + reach) * split.x};
+INLINE NAME(Frame) NAME(frame)(const Tiles *t, const Side *side, const NAME(Strip) *s, Pair reach) {
+    const i64 width = side->plane.x, first = -side->origin.x;
+    const Pair m = t->tile, split = side->split;
+    const Pair corner = {s->tile.y * m.y * split.y, s->tile.x * m.x * split.x};
+    const Pair size = {((s->count.y - 1) * m.y + reach.y) * split.y,
+                       ((s->count.x - 1) * m.x + reach.x) * split.x};
     if (s->count.x < t->grid.x || side->stride.y * side->stride.x > 1 || first >= size.x ||
         first + width <= 0 || size.y * width > CANVAS - LANES)
         return (NAME(Frame)){0, corner, size, size.x, 0, size.x, 0};
@@ -65,11 +66,16 @@ INLINE NAME(Frame) NAME(frame)(const Tiles *t, const Side *side, const NAME(Stri
                          MIN(size.x, first + width) - MAX(0, first), MAX(0, -first)};
 }
 
-/* The same planes, each as one row. */
-INLINE Side NAME(flattened)(const Side *side) {
-    Side flat = *side;
-    flat.plane = (Pair){1, side->plane.y * side->plane.x}, flat.origin = (Pair){0, 0};
-    return flat;
+/* Makes `view` the side as a frame's rows lie in it, and returns the strip's image. A flat frame sees
+ * each plane as one row. With dilation, an image's grids start at neighbouring pixels. */
+INLINE i64 NAME(view_for)(Side *view, const Tiles *t, const Side *side, const NAME(Strip) *s,
+                          const NAME(Frame) *f) {
+    const i64 grids = t->dilate.y * t->dilate.x;
+    view->plane = f->is_flat ? (Pair){1, side->plane.y * side->plane.x} : side->plane;
+    view->origin = f->is_flat ? (Pair){0, 0} : side->origin;
+    if (grids == 1) return s->image;
+    view->origin.y += s->image % grids / t->dilate.x, view->origin.x += s->image % t->dilate.x;
+    return s->image / grids;
 }
 
 /* Small planes are too short for the processor's own prefetching. */
@@ -94,45 +100,40 @@ static void NAME(load_tiles)(const void *job, i64 vector, int thread) {
     const NAME(TileJob) *j = job;
     const Tiles *t = j->t;
     const int is_source = vector < NAME(side_vectors)(&t->source);
-    const Side *side = is_source ? &t->source : &t->target, flat = NAME(flattened)(side);
+    const Side *side = is_source ? &t->source : &t->target;
     const real *images = is_source ? j->source : j->target;
-    const i64 n = t->points, m = t->tile, reach = is_source ? n : m, step = side->point_step;
-    const i64 size = t->images * side->image_step;
-    const Pair split = side->split;
+    const Pair n = t->points, m = t->tile, reach = is_source ? n : m, split = side->split;
+    const i64 size = t->images * side->image_step, step = side->point_step;
     if (!is_source) vector -= NAME(side_vectors)(&t->source);
-    NAME(Transform) *transform = NAME(to_points)[n][reach];
+    NAME(Transform) *down = NAME(to_points)[n.y][reach.y], *across = NAME(to_points)[n.x][reach.x];
+    Side view = *side;
     NAME(Lanes) lanes;
-    NAME(find_lanes)(&lanes, side, j->group, vector, NULL);
+    NAME(find_lanes)(&lanes, &view, j->group, vector, NULL);
     vec canvas[CANVAS], rows[MOST_POINTS][STRIP_STEP];
     for (NAME(Strip) s = {0}; NAME(next_strip)(&s, j);) {
-        if (n == 1) {
-            vec *points = (vec *)NAME(first_point)(j, side, &s, 0, 0, vector);
-            NAME(gather)(points, &lanes, images, size, s.image, s.tile, s.count.x);
-            continue;
-        }
         const NAME(Frame) f = NAME(frame)(t, side, &s, reach);
-        lanes.side = f.is_flat ? &flat : side;
+        const i64 image = NAME(view_for)(&view, t, side, &s, &f);
         if (f.is_flat) {
-            NAME(gather)(canvas, &lanes, images, size, s.image, f.corner, f.size.y * f.pitch);
-            NAME(prefetch_next_image)(0, &lanes, images, s.image, &f);
+            NAME(gather)(canvas, &lanes, images, size, image, f.corner, f.size.y * f.pitch);
+            NAME(prefetch_next_image)(0, &lanes, images, image, &f);
         } else
             for (i64 y = 0; y < f.size.y; y++)
-                NAME(gather)(canvas + y * f.pitch, &lanes, images, size, s.image,
+                NAME(gather)(canvas + y * f.pitch, &lanes, images, size, image,
                              (Pair){f.corner.y + y, f.corner.x}, f.pitch);
         for (i64 x = 0; x < f.size.x; x++) {
             if (x == f.first && (x += f.count) == f.size.x) break;
-            for (i64 r = 0; r < n; r++) rows[r][x] = ZERO;
+            for (i64 r = 0; r < n.y; r++) rows[r][x] = ZERO;
         }
         for (i64 row = 0; row < s.count.y; row++)
             for (i64 y = 0; y < split.y; y++) {
-                vec *top = canvas + (row * m * split.y + y) * f.pitch + f.skipped;
-                transform(&RUN(top, split.y * f.pitch * LANES, LANES),
-                          &RUN(rows[0] + f.first, STRIP_STEP * LANES, LANES), f.count);
+                vec *top = canvas + (row * m.y * split.y + y) * f.pitch + f.skipped;
+                down(&RUN(top, split.y * f.pitch * LANES, LANES),
+                     &RUN(rows[0] + f.first, STRIP_STEP * LANES, LANES), f.count);
                 for (i64 x = 0; x < split.x; x++) {
                     real *points = NAME(first_point)(j, side, &s, row, y * split.x + x, vector);
-                    for (i64 r = 0; r < n; r++)
-                        transform(&RUN(rows[r] + x, split.x * LANES, m * split.x * LANES),
-                                  &RUN(points + r * n * step, step, LANES), s.count.x);
+                    for (i64 r = 0; r < n.y; r++)
+                        across(&RUN(rows[r] + x, split.x * LANES, m.x * split.x * LANES),
+                               &RUN(points + r * n.x * step, step, LANES), s.count.x);
                 }
             }
     }
@@ -141,40 +142,35 @@ static void NAME(load_tiles)(const void *job, i64 vector, int thread) {
 static void NAME(store_tiles)(const void *job, i64 vector, int thread) {
     const NAME(TileJob) *j = job;
     const Tiles *t = j->t;
-    const Side *side = &t->target, flat = NAME(flattened)(side);
-    const i64 n = t->points, m = t->tile, step = side->point_step;
-    const Pair split = side->split;
-    NAME(Transform) *transform = NAME(from_points)[n][m];
+    const Side *side = &t->target;
+    const Pair n = t->points, m = t->tile, split = side->split;
+    const i64 step = side->point_step;
+    NAME(Transform) *down = NAME(from_points)[n.y][m.y], *across = NAME(from_points)[n.x][m.x];
+    Side view = *side;
     NAME(Lanes) lanes;
-    NAME(find_lanes)(&lanes, side, j->group, vector, j->bias);
+    NAME(find_lanes)(&lanes, &view, j->group, vector, j->bias);
     vec canvas[CANVAS], rows[MOST_POINTS][STRIP_STEP];
     for (NAME(Strip) s = {0}; NAME(next_strip)(&s, j);) {
-        if (n == 1) {
-            const vec *points = (vec *)NAME(first_point)(j, side, &s, 0, 0, vector);
-            NAME(scatter)(j->target, &lanes, points, s.image, s.tile, s.count.x);
-            continue;
-        }
         const NAME(Frame) f = NAME(frame)(t, side, &s, m);
         for (i64 row = 0; row < s.count.y; row++)
             for (i64 y = 0; y < split.y; y++) {
                 for (i64 x = 0; x < split.x; x++) {
                     real *points = NAME(first_point)(j, side, &s, row, y * split.x + x, vector);
-                    for (i64 r = 0; r < n; r++)
-                        transform(&RUN(points + r * n * step, step, LANES),
-                                  &RUN(rows[r] + x, split.x * LANES, m * split.x * LANES),
-                                  s.count.x);
+                    for (i64 r = 0; r < n.y; r++)
+                        across(&RUN(points + r * n.x * step, step, LANES),
+                               &RUN(rows[r] + x, split.x * LANES, m.x * split.x * LANES), s.count.x);
                 }
-                vec *top = canvas + (row * m * split.y + y) * f.pitch + f.skipped;
-                transform(&RUN(rows[0] + f.first, STRIP_STEP * LANES, LANES),
-                          &RUN(top, split.y * f.pitch * LANES, LANES), f.count);
+                vec *top = canvas + (row * m.y * split.y + y) * f.pitch + f.skipped;
+                down(&RUN(rows[0] + f.first, STRIP_STEP * LANES, LANES),
+                     &RUN(top, split.y * f.pitch * LANES, LANES), f.count);
             }
-        lanes.side = f.is_flat ? &flat : side;
+        const i64 image = NAME(view_for)(&view, t, side, &s, &f);
         if (f.is_flat) {
-            NAME(scatter)(j->target, &lanes, canvas, s.image, f.corner, f.size.y * f.pitch);
-            NAME(prefetch_next_image)(1, &lanes, j->target, s.image, &f);
+            NAME(scatter)(j->target, &lanes, canvas, image, f.corner, f.size.y * f.pitch);
+            NAME(prefetch_next_image)(1, &lanes, j->target, image, &f);
         } else
             for (i64 y = 0; y < f.size.y; y++)
-                NAME(scatter)(j->target, &lanes, canvas + y * f.pitch, s.image,
+                NAME(scatter)(j->target, &lanes, canvas + y * f.pitch, image,
                               (Pair){f.corner.y + y, f.corner.x}, f.pitch);
     }
 }

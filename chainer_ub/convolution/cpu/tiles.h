@@ -1,22 +1,27 @@
 /* Tiled convolution: blocks of tiles go to the points, through the products, and back. See Tiles. */
 
-/* A part of the target's vectors against some of the source's lanes, at one point. */
-INLINE void NAME(multiply_lanes)(const NAME(TileJob) *j, i64 point, i64 part, Range lanes,
-                                 Range vectors, int accumulate) {
+/* Some of the source's lanes against some of the target's vectors, at one point. `filter` is where
+ * their weights start at the first point. */
+static void NAME(multiply_lanes)(const NAME(TileJob) *j, i64 point, Range lanes, Range vectors,
+                                 real *filter, int accumulate) {
     const Tiles *t = j->t;
     const Side *s = &t->source, *g = &t->target;
-    const i64 blocks = CEIL_DIV(vectors.count, PANEL_VECTORS);
-    const i64 skipped = CUT(blocks, part, t->parts) * PANEL_VECTORS, first = vectors.first + skipped;
-    const i64 count = MIN(vectors.count, CUT(blocks, part + 1, t->parts) * PANEL_VECTORS) - skipped;
     NAME(Panels) source = {j->scratch + s->start + point * s->point_step, s->vector_step};
     NAME(Panels) target = {j->scratch + g->start + point * g->point_step, g->vector_step};
-    NAME(Panels) filter = {j->filter + j->group * t->filter.group_step, t->filter.vector_step};
-    source.start += lanes.first / LANES * source.step, target.start += first * target.step;
-    filter.start += point * t->filter.point_step + first * filter.step + lanes.first * LANES;
-    NAME(PanelProduct) image = {source, filter, target, j->count, count, lanes.count, 0, accumulate};
-    NAME(PanelProduct) gradient = {source, target, filter, lanes.count, count, j->count, 1,
-                                   j->accumulate};
+    const NAME(Panels) weights = {filter + point * t->filter.point_step, t->filter.vector_step};
+    source.start += lanes.first / LANES * source.step, target.start += vectors.first * target.step;
+    NAME(PanelProduct) image = {source, weights, target, j->count, vectors.count, lanes.count, 0,
+                                accumulate};
+    NAME(PanelProduct) gradient = {source, target, weights, lanes.count, vectors.count, j->count, 1,
+                                   accumulate};
     NAME(multiply_panels)(j->is_gradient ? &gradient : &image);
+}
+
+static void NAME(clear_points)(const NAME(TileJob) *j, i64 point, Range vectors) {
+    const Side *g = &j->t->target;
+    for (i64 v = vectors.first; v < vectors.first + vectors.count; v++)
+        memset(j->scratch + g->start + point * g->point_step + v * g->vector_step, 0,
+               j->count * VECTOR_BYTES);
 }
 
 /* Takes the split's parts in runs, and leaves out those whose filter is zero at this point. */
@@ -29,27 +34,94 @@ static void NAME(multiply_tiles)(const void *job, i64 index, int thread) {
     const i64 lanes = NAME(side_lanes)(s) / sources, vectors = NAME(side_vectors)(g);
     for (i64 first = 0, end = 1, done = 0; first < sources * targets; first = end++) {
         if (idle >> first & 1) {
-            real *unused = j->scratch + g->start + point * g->point_step;
-            for (i64 v = first * vectors; targets > 1 && !part && v < end * vectors; v++)
-                NAME(fill)(unused + v * g->vector_step, 0, j->count * LANES);
+            if (targets > 1 && !part) NAME(clear_points)(j, point, (Range){first * vectors, vectors});
             continue;
         }
         while (end < sources * targets && !(idle >> end & 1)) end++;
         const Range run = {first, end - first}, whole = {0, 1};
         const Range in = sources > 1 ? run : whole, out = sources > 1 ? whole : run;
-        NAME(multiply_lanes)(j, point, part, (Range){in.first * lanes, in.count * lanes},
-                             (Range){out.first * vectors, out.count * vectors},
-                             sources > 1 && done++);
+        const Range rows = {in.first * lanes, in.count * lanes};
+        Range own = NAME(part_of)(out.count * vectors, PANEL_VECTORS, part, t->parts);
+        own.first += out.first * vectors;
+        real *filter = j->filter + j->group * t->filter.group_step;
+        filter += own.first * t->filter.vector_step + rows.first * LANES;
+        NAME(multiply_lanes)(j, point, rows, own, filter,
+                             j->is_gradient ? j->accumulate : sources > 1 && done++);
     }
+}
+
+/* The weights of a chunk, whose lanes and vectors count from the start of their part. */
+static void NAME(note_chunk)(Lines *lines, const Tiles *t, const real *weights, Range lanes,
+                             Range vectors) {
+    const Side *sides[2] = {&t->source, &t->target};
+    const Range wanted[2] = {lanes, {vectors.first * LANES, vectors.count * LANES}};
+    i64 counts[2];
+    for (int i = 0; i < 2; i++) {
+        const i64 phases = sides[i]->phases.y * sides[i]->phases.x, first = wanted[i].first / phases;
+        counts[i] = MIN(sides[i]->channels - first, CEIL_DIV(wanted[i].count, phases));
+        weights += first * sides[i]->weight_step;
+    }
+    const int outer = t->source.weight_step == t->filter.kernel;
+    note_lines(lines, weights, counts[outer], counts[!outer] * t->filter.kernel * REAL_BYTES,
+               sides[outer]->weight_step * REAL_BYTES);
+}
+
+/* Some of the target's vectors, through all chunks of a filter that is not packed. */
+static void NAME(multiply_chunks)(const void *job, i64 index, int thread) {
+    const NAME(TileJob) *j = job;
+    const Tiles *t = j->t;
+    const Filter *f = &t->filter;
+    const i64 sources = t->source.split.y * t->source.split.x, points = t->points.y * t->points.x;
+    const i64 parts = sources * t->target.split.y * t->target.split.x;
+    const i64 lanes = NAME(side_lanes)(&t->source) / sources, all = NAME(side_vectors)(&t->target);
+    const i64 start = index * f->chunk_vectors;
+    const Range own = {start, MIN(f->chunk_vectors, all - start)};
+    real *chunk = j->filter + thread * f->group_step;
+    real *weights = j->weights + j->group * f->group_weights;
+    uint64_t has_sums = 0; /* A bit for each point. */
+    Lines lines;
+    for (i64 first = 0; first < lanes; first += f->chunk_lanes) {
+        const i64 count = MIN(f->chunk_lanes, lanes - first), is_last = first + count == lanes;
+        lines.count = 0;
+        if (j->is_gradient) NAME(note_chunk)(&lines, t, weights, (Range){first, count}, own);
+        else NAME(note_chunk)(&lines, t, weights, (Range){is_last ? 0 : first + count, count},
+                              (Range){own.first + is_last * own.count, own.count});
+        const i64 pace = CEIL_DIV(lines.count, parts * points);
+        for (i64 part = 0; part < parts; part++) {
+            const Range rows = {first + (sources > 1) * part * lanes, count};
+            const Range vectors = {own.first + (sources == 1) * part * all, own.count};
+            for (i64 v = 0; !j->is_gradient && v < own.count; v++)
+                NAME(transform_panel)(t, weights, chunk + v * f->vector_step, vectors.first + v,
+                                      rows, 0, 0);
+            for (i64 point = 0; point < points; point++) {
+                fetch_lines(&lines, pace);
+                if (f->idle[point] >> part & 1) {
+                    if (sources == 1 && !first) NAME(clear_points)(j, point, vectors);
+                    continue;
+                }
+                const int accumulate = sources > 1 ? has_sums >> point & 1 : first > 0;
+                NAME(multiply_lanes)(j, point, rows, vectors, chunk, accumulate && !j->is_gradient);
+                has_sums |= UINT64_C(1) << point;
+            }
+            for (i64 v = 0; j->is_gradient && v < own.count; v++)
+                NAME(transform_panel)(t, weights, chunk + v * f->vector_step, vectors.first + v,
+                                      rows, 1, j->accumulate);
+        }
+    }
+    for (i64 v = 0; !j->is_gradient && v < own.count; v++)
+        NAME(store_tiles)(j, own.first + v, thread);
 }
 
 static void NAME(run_block)(NAME(TileJob) *j, i64 block, int threads) {
     const Tiles *t = j->t;
     const i64 sources = NAME(side_vectors)(&t->source), targets = NAME(side_vectors)(&t->target);
-    j->first = block * t->block;
-    j->count = MIN(t->block, t->images * t->grid.y * t->grid.x - j->first);
+    j->first = block * t->block, j->count = MIN(t->block, t->count - j->first);
     ub_parallel(threads, sources + (j->is_gradient ? targets : 0), NAME(load_tiles), j);
-    ub_parallel(threads, t->points * t->points * t->parts, NAME(multiply_tiles), j);
+    if (t->filter.chunk_vectors) {
+        ub_parallel(threads, CEIL_DIV(targets, t->filter.chunk_vectors), NAME(multiply_chunks), j);
+        return;
+    }
+    ub_parallel(threads, t->points.y * t->points.x * t->parts, NAME(multiply_tiles), j);
     if (!j->is_gradient) ub_parallel(threads, targets, NAME(store_tiles), j);
 }
 
@@ -57,7 +129,7 @@ static void NAME(run_block)(NAME(TileJob) *j, i64 block, int threads) {
 static void NAME(share_task)(const void *job, i64 index, int thread) {
     NAME(TileJob) j = *(const NAME(TileJob) *)job;
     const Tiles *t = j.t;
-    const i64 blocks = CEIL_DIV(t->images * t->grid.y * t->grid.x, t->block);
+    const i64 blocks = CEIL_DIV(t->count, t->block);
     const i64 share = index / t->groups;
     j.group = index % t->groups;
     j.scratch += thread * t->thread_step;
@@ -73,14 +145,15 @@ INLINE void NAME(run_shares)(int threads, NAME(TileJob) job) {
     ub_parallel(t->team > 1 ? 1 : threads, t->groups * t->shares, NAME(share_task), &job);
 }
 
-EXPORT void NAME(tiled)(int threads, const Tiles *t, real *source, real *target, real *filter,
-                        real *scratch, const real *bias) {
-    NAME(run_shares)(threads, (NAME(TileJob)){t, source, target, filter, scratch, bias});
+/* `filter` is packed, or is the memory for chunks of `weights`. */
+EXPORT void NAME(tiled)(int threads, const Tiles *t, real *source, real *target, real *weights,
+                        real *filter, real *scratch, const real *bias) {
+    NAME(run_shares)(threads, (NAME(TileJob)){t, source, target, weights, filter, scratch, bias});
 }
 
-/* Sums the filter's gradient among the points. */
+/* Sums the filter's gradient among the points or, if it goes by chunks, in `weights`. */
 EXPORT void NAME(tiled_gradient)(int threads, const Tiles *t, real *source, real *target,
-                                 real *sums, real *scratch, int accumulate) {
-    NAME(TileJob) job = {t, source, target, sums, scratch, NULL, 1, accumulate};
+                                 real *weights, real *sums, real *scratch, int accumulate) {
+    NAME(TileJob) job = {t, source, target, weights, sums, scratch, NULL, 1, accumulate};
     NAME(run_shares)(threads, job);
 }

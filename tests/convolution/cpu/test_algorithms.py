@@ -5,6 +5,7 @@ import itertools
 import re
 import shutil
 import subprocess
+from unittest import mock
 
 import chainer
 import numpy
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from support import ROOT, assert_close, options_of, problems, random, run_python, square
 
 from chainer_ub.convolution import executor
+from chainer_ub.convolution.cpu import tiling
 from chainer_ub.convolution.cpu.engine import CpuEngine
 from chainer_ub.convolution.executor import Setup
 from chainer_ub.convolution.problem import Operands, Pass, Task
@@ -37,20 +39,28 @@ def winograd_problems(name, taps):
     def of_shape(stride, reach):
         kernels = range(max(reach * stride - stride, 2), reach * stride + 1)
         strides = [stride, stride + 1] if stride == 2 else [stride]
-        return problems(kernels, strides, dilates=[1], least=4 if stride == 1 else 1)
+        if stride == 1:
+            return problems([1, reach, reach], strides, dilates=[1, 1, 1, 2, 3], least=4)
+        return problems(kernels, strides, dilates=[1])
 
     shapes = st.tuples(st.sampled_from([1, 1, 2, 4]), st.sampled_from(taps))
     drawn = shapes.flatmap(lambda shape: of_shape(*shape))
     return drawn.filter(lambda problem: len(offered_passes(name, problem)) == len(Pass))
 
 
+def depthwise(problem, channels):
+    return problem._replace(in_channels=channels, out_channels=channels, groups=channels)
+
+
 SHAPES = {
     "pointwise": problems(kernels=[1], strides=[1], pads=[0]),
-    "packed": problems(kernels=[1], least=4),
+    "packed": problems() | problems(kernels=[1], strides=[1], pads=[0]),
+    "depthwise": st.builds(depthwise, problems(), st.sampled_from([4, 7, 16, 19, 40])),
     "winograd": winograd_problems("winograd", [2, 3, 3, 4, 5]),
+    "winograd4": winograd_problems("winograd4", [3]),
     "winograd5": winograd_problems("winograd5", [2]),
-    "winograd7": winograd_problems("winograd7", [3]),
-    "winograd8": winograd_problems("winograd8", [2, 4, 5, 6, 7]),
+    "winograd7": winograd_problems("winograd7", [2, 3]),
+    "winograd8": winograd_problems("winograd8", [2, 3, 4, 5, 6, 7]),
     "im2col": problems(),
     "direct": problems(),
     "reference": problems(),
@@ -118,6 +128,23 @@ def test_strides_on_whole_vectors_of_channels(name, kernels, data, dtype, size, 
     check(name, problem, dtype, size, threads=threads, kinds=kinds)
 
 
+@settings(max_examples=60)
+@given(data=st.data(), dtype=types, size=st.integers(1, 3), threads=st.sampled_from([1, 2, 6]))
+def test_filters_that_go_by_chunks(data, dtype, size, threads):
+    """With the bounds lowered, so that small layers have several chunks and blocks."""
+    name = data.draw(st.sampled_from(["winograd", "winograd5"]))
+    problem = data.draw(problems([1, 3, 3, 4], [1, 2], dilates=[1], least=4))
+    problem = problem._replace(in_channels=problem.groups * data.draw(st.sampled_from([21, 48])))
+    assume(kinds := offered_passes(name, problem))
+    bounds = {"_PACKED_BYTES": 0, "_CHUNK_BYTES": 2**15, "_CHUNK_TILES": 40, "_CHUNK_VECTORS": 2}
+    tiling.lay_out.cache_clear()
+    try:
+        with mock.patch.multiple(tiling, **bounds):
+            check(name, problem, dtype, size, threads=threads, kinds=kinds)
+    finally:
+        tiling.lay_out.cache_clear()
+
+
 @pytest.mark.parametrize(
     ("name", "problem", "size", "repeats"),
     [
@@ -126,6 +153,9 @@ def test_strides_on_whole_vectors_of_channels(name, kernels, data, dtype, size, 
         ("direct", square(64, 64, 28, 3, groups=64, pad=1), 4, 1),
         ("direct", square(3, 16, 99, 11, stride=4), 1, 1),
         *((name, square(520, 300, 9, 1), 3, 2) for name in ("pointwise", "packed")),
+        ("packed", square(40, 9, 4, 4), 20, 1),
+        ("packed", square(200, 70, 9, 3, stride=2, pad=1), 24, 1),
+        ("depthwise", square(20, 20, 150, 5, groups=20, stride=2, pad=2), 1, 2),
         ("packed", square(16, 24, 61, 1, stride=2), 4, 1),
         ("winograd", square(256, 96, 24, 3, pad=1), 8, 1),
         ("winograd", square(3, 16, 99, 11, stride=4), 3, 1),
