@@ -14,6 +14,7 @@ import statistics
 import time
 from collections import defaultdict
 from typing import Any
+from unittest import mock
 
 import chainer
 import fashion
@@ -24,6 +25,7 @@ from kfac_step import resnet
 from mpi4py import MPI
 
 import chainer_ub as ub
+from chainer_ub.collectives._options import Options
 from chainer_ub.collectives.backends.mpi import group_of
 from chainer_ub.tools._advise import advice, prediction, profile
 
@@ -122,6 +124,7 @@ def main() -> None:
         "--given", type=float, metavar="GBIT", help="measure in one process, as with --link"
     )
     parser.add_argument("--patch", action="store_true", help="both sides run in ub.patch()")
+    parser.add_argument("--bucket", type=int, help="its values, so that a small network overlaps")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=10, help="in a round; K-FAC takes 20")
     args = parser.parse_args()
@@ -129,6 +132,8 @@ def main() -> None:
         parser.error("it needs two ranks or more")
     if WORLD.rank == 0:
         print_machine()
+    if args.bucket:  # For the advisor too, which knows only the default.
+        mock.patch.object(Options, "bucket_values", lambda *_: args.bucket).start()
     rounds = defaultdict(list)
     with empty_database(), ub.patch() if args.patch else contextlib.nullcontext():
         running = {name: Contender(name, args) for name in args.contenders}

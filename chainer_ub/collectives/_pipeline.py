@@ -122,6 +122,10 @@ class Exchange:
         """Goes on in a thread, beside the caller."""
         self._job = self.group.start_background(self._run)
 
+    def has_ended(self, seconds: float) -> bool:
+        """Waits so long at most for what ``start`` began."""
+        return self._job is None or self._job.wait(seconds)
+
     def finish(self) -> None:
         """Does or awaits what is left of this rank's work, once every tensor is ready."""
         start, first, self._awaited = time.perf_counter(), not self._awaited, True

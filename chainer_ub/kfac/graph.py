@@ -30,7 +30,8 @@ class Graph:
     """Everything behind some variable nodes."""
 
     def __init__(self, roots: Sequence[Any]) -> None:
-        self.leaves: dict[Any, None] = {}
+        self.leaves: dict[Any, int] = {}
+        """With the least rank of the functions that take each. Backward goes by falling rank."""
         self.leading_axis = 0
         """Of the array nearest to the loss: the batch size, if no layer tells it."""
         self._uses: dict[Any, list[tuple[Any, bool]]] = {}
@@ -41,7 +42,7 @@ class Graph:
             for node in function.inputs:
                 creator = node.creator_node
                 if creator is None:
-                    self.leaves[node] = None
+                    self.leaves[node] = min(function.rank, self.leaves.get(node, function.rank))
                 elif creator not in seen:
                     seen.add(creator)
                     functions.append(creator)

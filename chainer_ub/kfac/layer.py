@@ -85,7 +85,7 @@ class Layer:
             with chainer.using_device(self.device):
                 seen.inputs = seen.inputs or self.zeros(shape)
                 self.block.measure_inputs(call, seen.inputs)
-                if call.reads_data and call.x.dtype.kind == "f":
+                if self._is_unit_free and call.reads_data and call.x.dtype.kind == "f":
                     seen.data_squares = seen.data_squares + arrays.dot(call.x, call.x)
                     seen.data_count += call.x.size
 

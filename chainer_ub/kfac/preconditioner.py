@@ -236,8 +236,7 @@ class Preconditioner:
                     return False
                 ours = [n for n, (p, *_) in found.gradients.items() if self.catalog.is_ours(p)]
                 for layer, *_ in found.layers:
-                    found.figures["data squares", layer] = layer.measurement.data_squares
-                    found.figures["data count", layer] = layer.measurement.data_count
+                    found.figures.update(self.kind.input_figures(layer))
                 numbers = self.gather(found.figures, lambda: self.kind.survey(found, ours))
                 if not math.isfinite(sum(numbers.values())):
                     raise NonFiniteStep("the direction")

@@ -66,11 +66,18 @@ class Recorder:
     def clear(self) -> None:
         self.samples = 0
         self.loss_scale = 1.0
-        self._reached: dict[int, Parameter] = {}
+        self.reached: dict[int, Parameter] = {}
+        self.depths: dict[int, int] = {}
+        """By the same ids. The deeper, the sooner a pass completes the gradient."""
         self._batch = self._fallback_batch = 0
         self._needs_sampling = False
         for layer in self.catalog.layers:
             layer.measurement = Measurement()
+
+    @property
+    def batch(self) -> int:
+        """The samples of the latest pass, which are known as it starts."""
+        return self._batch or self._fallback_batch
 
     @property
     def output_weight(self) -> float:
@@ -84,19 +91,20 @@ class Recorder:
         """False once another optimizer has been set up on the model."""
         return any(map(self.catalog.is_ours, self.catalog.params.values()))
 
-    def run_unseen(self, loss: Any, loss_scale: float | None) -> None:
-        """A pass whose gradients the script cannot mask, since the step follows at once."""
+    @contextlib.contextmanager
+    def unseen(self) -> Iterator[None]:
+        """Encloses a pass whose gradients the script cannot mask, as the step follows at once."""
         self._is_unseen = True
         try:
-            interception.backward(loss, loss_scale)
+            yield
         finally:
             self._is_unseen = False
 
     def _drop_cleared(self) -> None:
-        layers = self.catalog.layers if self._reached else ()
-        params = self._reached | {id(param): param for layer in layers for param in layer.params}
+        layers = self.catalog.layers if self.reached else ()
+        params = self.reached | {id(param): param for layer in layers for param in layer.params}
         is_set = dict(zip(params, read(list(map(_has_gradient, params.values()))), strict=True))
-        if not any(map(is_set.get, self._reached)):
+        if not any(map(is_set.get, self.reached)):
             self.clear()
         for layer in layers:
             if not any(is_set[id(param)] for param in layer.params):
@@ -112,14 +120,15 @@ class Recorder:
             self._pass_scale, self._leading_axis = float(loss_scale or 1), graph.leading_axis
         reached = [p for p in self.catalog.params.values() if p.node in graph.leaves]
         if any(map(is_enabled, reached)):
-            self._reached.update({id(param): param for param in reached})
+            self.reached.update({id(param): param for param in reached})
+            self.depths.update({id(param): graph.leaves[param.node] for param in reached})
             self.loss_scale, self._fallback_batch = self._pass_scale, self._leading_axis or 1
         uses = self._find_uses(graph)
         self.listener.inputs_measured()
         with watching(list(uses), self._receiver(uses)):
             yield
         if not is_nested:
-            self._batch = self._batch or self._fallback_batch
+            self._batch = self.batch
             self.samples += self._batch
             if self._needs_sampling:
                 self._sample()

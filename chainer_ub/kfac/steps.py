@@ -51,12 +51,16 @@ class Step:
         """Products of two of these arrays, which add up over rows. They stay on the device."""
         raise NotImplementedError
 
+    def input_figures(self, layer: Layer) -> dict[Any, Array]:
+        """Sums over a rank's batch. They stay on the device."""
+        return {}
+
     def survey(self, found: Directions, ours: list[str]) -> dict[Any, Array]:
         """Numbers about what every rank has whole. They stay on the device."""
         return {}
 
     def write(self, found: Directions, ours: list[str], numbers: Numbers, step: int) -> None:
-        """Puts the directions in place of the gradients. ``numbers`` has those of both above."""
+        """Puts the directions in place of the gradients. ``numbers`` has those of all above."""
         raise NotImplementedError
 
     def state(self) -> dict[str, Any]:
@@ -151,6 +155,12 @@ class AdaptiveStep(Step):
     def figures(self, layer: Layer, direction: Array, gradient: Array) -> list[Array]:
         return [layer.squared_length(direction)]
 
+    def input_figures(self, layer: Layer) -> dict[Any, Array]:
+        if layer.name in self._sizes:
+            return {}
+        seen = layer.measurement
+        return {("data squares", layer): seen.data_squares, ("data count", layer): seen.data_count}
+
     def survey(self, found: Directions, ours: list[str]) -> dict[Any, Array]:
         params = {layer.name: layer.params[0] for layer, *_ in found.layers}
         params |= {name: found.gradients[name][0] for name in ours}
@@ -172,7 +182,7 @@ class AdaptiveStep(Step):
         elif getattr(layer.block, "has_diagonal_inputs", False):
             least = _LEAST_EMBEDDING
         else:  # Data may come in any units. What other layers give will soon be of size one.
-            squares, count = numbers["data squares", layer], numbers["data count", layer]
+            squares, count = (numbers.get((e, layer), 0) for e in ("data squares", "data count"))
             least = _LEAST_OUTPUT / math.sqrt(inputs * (squares / count if squares else 1))
         # Few positions give a step of low rank, which changes their outputs all the more.
         rank = _RANK_PER_POSITION * layer.schedule.positions or inputs

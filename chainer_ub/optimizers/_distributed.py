@@ -17,6 +17,7 @@ from chainer_ub.kfac.distributed.traffic import Traffic, TrafficOptions, adapted
 from chainer_ub.kfac.preconditioner import Preconditioner
 from chainer_ub.kfac.steps import Step
 from chainer_ub.optimizers._kfac import KFAC
+from chainer_ub.parallel._backward import WatchedBackward
 from chainer_ub.parallel._replicas import Replicas
 
 
@@ -45,7 +46,7 @@ class DistributedKFAC(KFAC):
     Args:
         comm: One of ChainerMN's communicators, or ours.
         half_precision: Send factors, gradients and directions as scaled float16.
-        overlap: In ``update(lossfun)``, send the A factors during the backward pass.
+        overlap: In ``update(lossfun)``, send A factors or directions during the backward pass.
         placement: Who preconditions: a layer's ``'owners'``, or with ``'replicated'`` every rank.
             ``'auto'`` counts what each would cost.
         ranks_per_host: So many consecutive ranks count as a host, whatever their host names.
@@ -86,6 +87,18 @@ class DistributedKFAC(KFAC):
         self._ours._reducers.add(self._traffic.reducer)
         replicas = _Replicas(self._ours._group, self)
         return DistributedPreconditioner(catalog, self.hyperparam, kind, self._traffic, replicas)
+
+    def _run_backward(self, loss: Any) -> None:
+        team: Any = self._preconditioner
+        params = team.catalog.trained() if team.may_overlap else {}
+        is_plain = fields.loss_scale_of(self) is None and not any(p.layout for p in params.values())
+        if not (params and is_plain and (watched := WatchedBackward(loss, params)).transparent):
+            return super()._run_backward(loss)
+        with team.watched():
+            watched.run(team.take_gradient)
+        for param in params.values():
+            if id(param) not in team.recorder.reached:  # It has been given zeros.
+                param.cleargrad()
 
     def _totals(self) -> str:
         team: Any = self._preconditioner

@@ -241,8 +241,11 @@ class KFAC(chainer.GradientMethod):
             raise TypeError(f"lossfun must return a Variable, not {type(loss).__name__}")
         self.target.cleargrads()
         self._preconditioner.recorder.clear()
-        with self._preconditioner.stage("backward"):
-            self._preconditioner.recorder.run_unseen(loss, fields.loss_scale_of(self))
+        with self._preconditioner.stage("backward"), self._preconditioner.recorder.unseen():
+            self._run_backward(loss)
+
+    def _run_backward(self, loss: Any) -> None:
+        interception.backward(loss, fields.loss_scale_of(self))
 
     def _without_clipping(self) -> contextlib.AbstractContextManager[None]:
         """Its threshold is for the gradient's length, which adaptive steps ignore."""

@@ -22,6 +22,7 @@ from chainer_ub.collectives import _owned
 from chainer_ub.collectives._transport import transport_for
 from chainer_ub.collectives._waiting import wait_until
 from chainer_ub.collectives.backends.mpi import group_of
+from chainer_ub.kfac.distributed import relays
 from chainer_ub.kfac.factors import Factor
 from chainer_ub.kfac.layer import Layer
 from chainer_ub.optimizers import KFAC, DistributedKFAC
@@ -199,6 +200,94 @@ def wide(dtype="f"):
     return L.Classifier(chainer.Sequential(*layers))
 
 
+def in_buckets(codec="exact"):
+    """Several, so that directions travel during the backward pass."""
+    return ub.create_communicator(codec, bucket_size=4096, min_size=256)
+
+
+def count_overlaps(optimizer):
+    counted, start = [], optimizer._traffic.start_averaging
+    optimizer._traffic.start_averaging = lambda *a: counted.append(1) or start(*a)
+    return counted
+
+
+@on_ranks(2, 5)
+def test_directions_that_travel_during_backward_and_inverses_by_relays():
+    comm = in_buckets()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(relays, "_LEAST_SLICE", 700)
+        for kind in "natural", "adaptive":
+            ranks = {"placement": "replicated", "ranks_per_host": 2}
+            ours = compare(comm, lambda: wide("d"), 6, uneven(comm), ranks=ranks, kind=kind)
+    assert hasattr(ours._traffic._handovers, "_receivers") == (comm.size > 2)
+    runs = []
+    for overlap in True, False:
+        ours = DistributedKFAC(in_buckets("int4"), overlap=overlap, placement="replicated")
+        counted = count_overlaps(ours.setup(wide()))
+        runs.append(run(ours, 6))
+        assert len(counted) == 3 * overlap  # Steps 2, 4 and 5 refresh nothing.
+    assert (runs[0] == runs[1]).all()
+
+
+@on_ranks(2)
+def test_overlap_with_ranks_that_differ_and_a_layer_that_joins_late():
+    def factory():
+        layers = build(lambda: [L.Linear(6, 400), L.PReLU(), *(L.Linear(400, 3) for _ in "abc")])
+        return chainer.ChainList(*layers)
+
+    def loss(model, x, labels, number):
+        head = model[4 if number == 10 else 2 + MPI.COMM_WORLD.rank * (number != 5)]
+        forward = lambda x: head(model[1](model[0](x)))  # noqa: E731
+        hides = MPI.COMM_WORLD.rank and number == 4
+        return F.softmax_cross_entropy(F.forget(forward, x) if hides else forward(x), labels)
+
+    runs = []
+    for overlap in False, True:
+        ours = DistributedKFAC(comm := in_buckets(), overlap=overlap, placement="replicated")
+        counted = count_overlaps(ours.setup(model := factory()))
+        for number in range(11):
+            ours.update(loss, model, *my_part(comm, number, "d", [0, 3 + number, SIZE]), number)
+        assert_alike(ours)
+        runs.append(weights(model))
+    assert (runs[0] == runs[1]).all() and len(counted) == 6
+
+
+@on_ranks(2, 3)
+def test_a_step_that_fails_while_directions_travel_leaves_nothing_behind():
+    class Failing(chainer.FunctionNode):
+        def forward(self, inputs):
+            return inputs
+
+        def backward(self, indexes, gradients):
+            raise ValueError("it broke")
+
+    def in_backward(optimizer, x, labels):
+        x = Failing().apply([chainer.Variable(x)])[0] if comm.rank == 1 else x
+        optimizer.update(optimizer.target, x, labels)
+
+    def before_backward(optimizer, *data):
+        optimizer.update(lambda: None if comm.rank == 1 else optimizer.target(*data))
+
+    def huge(optimizer, *data):
+        optimizer.update(lambda: optimizer.target(*data) * (1e20 if comm.rank == 1 else 1))
+
+    comm = in_buckets("int8")
+    ours = DistributedKFAC(comm, placement="replicated").setup(wide())
+    moved, counted = run(ours, 7), count_overlaps(ours)
+    with pytest.warns(RuntimeWarning, match="skipped step"):
+        run(ours, 1, step=huge)
+    moved += run(ours, 1, first=7)
+    with pytest.raises(ValueError, match="it broke"):
+        run(ours, 1, step=in_backward)
+    moved += run(ours, 1, first=8)
+    with pytest.raises(TypeError, match="must return a Variable"):
+        run(ours, 1, step=before_backward)
+    moved += run(ours, 2, first=9)
+    assert len(counted) == 4
+    assert_alike(ours)
+    assert_close(moved, train(KFAC().setup(wide()), 11, SIZE), 0.05)
+
+
 @on_ranks(2, 3)
 def test_quantized_traffic():
     comm, ratios = naive(), {}
@@ -310,7 +399,7 @@ def test_freezing_moves_layers_between_owners():
 
 @on_ranks(2)
 def test_each_ranks_snapshot_resumes_bit_for_bit():
-    comm = ub.create_communicator("int4", min_size=16)
+    comm = ub.create_communicator("int4", min_size=16, bucket_size=1024)
 
     def optimizer(seed, placement):
         model = cnn("float32", seed, normalized=True)

@@ -129,4 +129,8 @@ def test_kfac():
             comm, ub.optimizers.DistributedKFAC(comm, placement=step.placement), 3
         )
         assert fresh > stale
-        assert step.sent_bytes == pytest.approx((fresh + 19 * stale) / 20, rel=1e-12)
+        assert step.sent_bytes == pytest.approx((fresh + 19 * stale) / 20, rel=1e-12), (
+            step,
+            fresh,
+            stale,
+        )

@@ -9,22 +9,13 @@ import numpy
 
 from chainer_ub.codecs._floats import BFloat16, Exact, Float16
 from chainer_ub.collectives._operands import VERBATIM
-from chainer_ub.collectives._owned import FAN_OUT
 from chainer_ub.collectives._reducer import GENTLE
 from chainer_ub.kfac.distributed import ownership
+from chainer_ub.kfac.distributed.relays import busiest_by_relays, busiest_by_trees
 from chainer_ub.kfac.distributed.traffic import Quantity, TrafficOptions
 from chainer_ub.kfac.layer import Layer
 
 _MULTIPLICATIONS_PER_BYTE = 32  # What a core does while a 10 Gb/s link carries one.
-
-
-def _busiest(owned: numpy.ndarray) -> float:
-    """The bytes that hold up a V collective, given each owner's: a mean rank's, or a tree's."""
-    ranks = len(owned)
-    levels = math.ceil(math.log(ranks, FAN_OUT + 1))
-    return float(
-        max(owned.sum() * (ranks - 1) / ranks, owned.max() * min(FAN_OUT, ranks - 1) * levels)
-    )
 
 
 def is_replicated(
@@ -55,9 +46,10 @@ def is_replicated(
         used = chosen.exchange.codec_for(layer.name, (count,), codec)
         used = GENTLE if used.needs_look_ahead else used
         exchanged += count * layer.dtype.itemsize if used is VERBATIM else used.max_bytes((count,))
-    to_owners = _busiest(gradients) + _busiest(directions)
+    to_owners = busiest_by_trees(gradients) + busiest_by_trees(directions)
     to_all = 2 * (ranks - 1) / ranks * exchanged
-    to_all += _busiest(inverses) / ownership.interval_of(refresh)
+    sharing = min(busiest_by_trees(inverses), busiest_by_relays(inverses))
+    to_all += sharing / ownership.interval_of(refresh)
     if not isinstance(codec, Exact | Float16 | BFloat16) and codec is not VERBATIM:
         return to_all < to_owners  # Whoever picks such a codec is short of bytes.
     more_work = (solving - solves.max()) / _MULTIPLICATIONS_PER_BYTE

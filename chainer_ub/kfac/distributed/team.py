@@ -61,6 +61,8 @@ class Tally(NamedTuple):
     stale: list[Layer]
     """Those to refresh, and those for which some rank has no current inverses."""
     others: dict[str, Parameter]
+    order: list[str]
+    """The names of the layers and the others, as a backward pass completes their gradients."""
 
 
 class Team(Preconditioner):
@@ -77,7 +79,8 @@ class Team(Preconditioner):
         self.is_replicated = False
         self.with_terms: set[Layer] = set()
         """The layers that this rank may solve through its batch in this step."""
-        self._positions: dict[Layer, int] = {}
+        self.may_overlap = False
+        """Whether directions may travel during the backward pass that is to come."""
         self.traffic, self.group, self.replicas = traffic, traffic.group, replicas
         self.rank, self.overlap = self.group.rank, traffic.chosen.overlap and self.group.size > 1
         self.shares: dict[Layer, list[Share]] = {}
@@ -110,15 +113,26 @@ class Team(Preconditioner):
 
     def begin(self, runs_backward: bool) -> None:
         self._promised, self._early, self._early_sizes = None, {}, []
+        self.may_overlap = False
         with self.group.agreement("finish the forward pass") as terms:
             self.traffic.finish()
             terms.facts = self.replicas.facts()
             terms.facts += tuple((name, self.setting(name)) for name in options.HYPERPARAMETERS)
             is_late = self._needs_plan or not (self.overlap and runs_backward)
-            terms.most = {"late": is_late}
+            terms.most = {"late": is_late, "after": is_late or not self._gains_from_overlap()}
             due = [] if is_late else list(filter(self.is_due, self.catalog.layers))
         if not terms.most["late"]:
             self._promised = [layer for layer in due if layer.block.input_shape]
+        self.may_overlap = not terms.most["after"]
+
+    def _gains_from_overlap(self) -> bool:
+        """A refresh needs the whole pass first. On a GPU, each layer's probe would be a wait."""
+        reducer, layers = self.traffic.reducer, self.catalog.layers
+        if not self.is_replicated or reducer.codec is None or reducer.device is not None:
+            return False
+        values = sum(param.size for param in self.catalog.trained().values())
+        refreshes = any(layer.schedule.refreshes and self.is_due(layer) for layer in layers)
+        return values > reducer.options.bucket_values(self.group.size) and not refreshes
 
     def end(self) -> None:
         with self.group.agreement("finish K-FAC's step"):
@@ -138,7 +152,7 @@ class Team(Preconditioner):
                 if sums is not None:
                     self._early_sizes.append(Size(f"the curvature of {layer.name}", trace_of(sums)))
                 self._early.update(self._factor_parcels(layer, 0, sums, 1.0))
-            load = self.traffic.load(self._early, self.step)
+            load = self.traffic.load(self._early, self.step, may_relay=self.is_replicated)
         self.traffic.start_summing(load)
 
     @contextlib.contextmanager
@@ -152,6 +166,8 @@ class Team(Preconditioner):
         except NonFiniteStep:  # All ranks find that.
             raise
         except Exception as error:
+            if not self.traffic.give_up(error, _SECONDS_TO_TELL):
+                raise
             with contextlib.suppress(Exception):  # Then the others have an error to tell as well.
                 self.inputs_measured()
                 self.traffic.finish()
@@ -159,14 +175,27 @@ class Team(Preconditioner):
             self.group.start_background(functools.partial(tell, error)).wait(_SECONDS_TO_TELL)
             raise
 
+    def forecast(self, is_watched: bool) -> Tally | None:
+        """A collective, as the backward pass starts. None unless all can precondition during it."""
+        with self.group.agreement("start the backward pass") as terms:
+            self.traffic.finish()
+            terms.most = {"after": self._needs_plan or not is_watched}
+            terms.most |= self.traffic.reducer.numbers()
+            census = self._census(is_forecast=True)
+        self.traffic.reducer.adopt(terms.most)
+        if terms.most["after"]:
+            return None
+        tally = self._tally_of(census["samples"], self._totals(census))
+        return None if tally.stale else tally
+
     def take_stock(self) -> Tally | None:
         """A collective, after the backward pass. None if this step only synchronizes."""
         with self.alone():  # As on the ranks that come to it in their backward pass.
             self.inputs_measured()
         with self.group.agreement("finish the backward pass") as terms:
-            with self.stage("reduce"):
-                self.traffic.finish()
             culprit, self.with_terms = self.inspect(self.sizes() + self._early_sizes)
+            with self.stage("reduce"):
+                self.traffic.conclude()
             terms.most = {"plan": self._needs_plan, "bad": bool(culprit) * (self.rank + 1)}
             terms.most |= self.traffic.reducer.numbers()
             census = self._census()
@@ -180,7 +209,8 @@ class Team(Preconditioner):
             raise RuntimeError(drift)
         if terms.most["bad"]:
             raise NonFiniteStep(culprit or f"a statistic on rank {terms.most['bad'] - 1:.0f}")
-        return self._tally(census["samples"], self._totals(census))
+        self._tally = self._tally_of(census["samples"], self._totals(census))
+        return self._tally
 
     def gather(self, terms: dict[Any, Array], whole: Callable[[], dict[Any, Array]]) -> Numbers:
         """Ranks may round a product differently, so the first one's stands for all."""
@@ -190,7 +220,7 @@ class Team(Preconditioner):
         numbers, refresh = self._totals(own), self.setting("refresh")
         with self.alone():
             for layer in self.catalog.layers:
-                if positions := self._positions.get(layer):
+                if positions := self._tally.positions.get(layer):
                     layer.schedule.advance(self.step, refresh, numbers["change", layer], positions)
                 self.note_failures(layer, int(numbers.get(("failures", layer), 0)))
         return numbers
@@ -217,11 +247,14 @@ class Team(Preconditioner):
         self._planned_for = self.catalog.version, refresh
         return were_alike
 
-    def _census(self) -> Numbers:
-        counts = Numbers()
+    def _census(self, is_forecast: bool = False) -> Numbers:
+        counts, recorder, has_any = Numbers(), self.recorder, False
         for name, param in self.catalog.trained().items():
-            counts["gradient", name] = arrays.gradient_of(param) is not None
-        counts["samples"] = max(self.recorder.samples, 1) * any(counts.values())
+            is_set = arrays.gradient_of(param) is not None
+            counts["gradient", name] = id(param) in recorder.reached if is_forecast else is_set
+            counts["depth", name] = recorder.depths.get(id(param), 0)
+            has_any |= bool(counts["gradient", name])
+        counts["samples"] = max(recorder.batch if is_forecast else recorder.samples, 1) * has_any
         for layer in self.catalog.layers:
             seen = layer.measurement if layer.has_gradient else Measurement()
             counts["positions", layer], counts["unsent", layer] = seen.positions, bool(seen.inputs)
@@ -229,7 +262,7 @@ class Team(Preconditioner):
             counts["masked", layer] = layer.name in self.masked
         return counts
 
-    def _tally(self, own: float, totals: Numbers) -> Tally:
+    def _tally_of(self, own: float, totals: Numbers) -> Tally:
         layers, samples = self.catalog.layers, int(totals["samples"])
         counts, unsent = ({e: int(totals[k, e]) for e in layers} for k in ("positions", "unsent"))
         reached = {id(p) for n, p in self.catalog.trained().items() if totals["gradient", n]}
@@ -249,8 +282,11 @@ class Team(Preconditioner):
         late = list(filter(unsent.get, positions))
         stale = [layer for layer in solved if layer in positions or totals["stale", layer]]
         self.masked.update(layer.name for layer in layers if totals["masked", layer])
-        self._positions = positions
-        return Tally(samples, own / max(samples, 1), solved, positions, late, stale, others)
+        names = {id(param): name for name, param in self.catalog.params.items()}
+        firsts = {layer.name: layer.params[0] for layer in solved} | others
+        depths = {name: totals["depth", names[id(param)]] for name, param in firsts.items()}
+        order = sorted(depths, key=lambda name: (-depths[name], name))
+        return Tally(samples, own / max(samples, 1), solved, positions, late, stale, others, order)
 
     def to_each_owner(self, layer: Layer, key: Any, quantity: Quantity, values: Array) -> Parcels:
         with chainer.using_device(layer.device):

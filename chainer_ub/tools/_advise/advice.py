@@ -81,7 +81,7 @@ def _describe_kfac(model: kfac_cost.Model) -> Advice:
         "factorize_seconds": timings.factorize,
         "solve_seconds": timings.solve,
         "rest_seconds": timings.rest["owners"],
-        "replicated_solve_seconds": timings.solve_own,
+        "replicated_solve_seconds": sum(timings.solve_own.values()),
         "replicated_rest_seconds": timings.rest["replicated"],
     }
 

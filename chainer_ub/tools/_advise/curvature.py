@@ -54,7 +54,7 @@ def measure(workload: Workload, watch: Stopwatch) -> kfac_cost.Model:
         {name: max(0, fresh["factorize", name] - stale["factorize", name]) for name in names},
         {name: stale["solve", name] + stale["factorize", name] for name in names},
         {"owners": stale["rest", ""], "replicated": everywhere["rest", ""]},
-        sum(everywhere["solve", name] for name in names),
+        {name: everywhere["solve", name] for name in names},
         watch.typical(unpack)["unpack", ""],
     )
     others = [

@@ -14,6 +14,7 @@ from chainer_ub.collectives._options import Options
 from chainer_ub.collectives._owned import tree
 from chainer_ub.kfac.distributed import ownership
 from chainer_ub.kfac.distributed.assignment import plain_shares
+from chainer_ub.kfac.distributed.relays import relays_for
 from chainer_ub.kfac.distributed.traffic import Quantity, TrafficOptions
 from chainer_ub.kfac.layer import Layer
 from chainer_ub.tools._advise.volume import agreement_seconds
@@ -34,8 +35,8 @@ class Timings(NamedTuple):
     solve: dict[str, float]
     rest: dict[str, float]
     """By placement."""
-    solve_own: float
-    """All layers, on a rank's own gradient, which a small batch makes cheap."""
+    solve_own: dict[str, float]
+    """On a rank's own gradient, which a small batch makes cheap."""
     unpack: float
     """All layers' inverses, as they come from their owners."""
 
@@ -54,6 +55,24 @@ class Step(NamedTuple):
     stages: dict[str, float]
     sent_bytes: float
     """By a rank, as the mean of all."""
+
+
+class Averaging(NamedTuple):
+    """The replicated placement's ordinary exchange."""
+
+    after: float
+    """Its seconds, if it starts once all is solved."""
+    overlapped: float | None
+    """What it adds to the passes and the solves, if it can start during the backward pass."""
+    sent_bytes: float
+
+
+class _Parcel(NamedTuple):
+    quantity: Quantity
+    name: str
+    owner: int
+    size: int
+    dtype: Any
 
 
 class _Message(NamedTuple):
@@ -111,62 +130,98 @@ class _Collective:
         return float(self._coding + travel + len(self._wire) * self._link.latency)
 
 
+class _Relayed(_Collective):
+    """The same for slices, which also go between their owners and the roots of their trees."""
+
+    def __init__(
+        self, slices: Sequence[tuple[int, _Message]], ranks: int, link: Link, gathers: bool
+    ) -> None:
+        super().__init__([message for _, message in slices], ranks, link, gathers)
+        work, crossing = numpy.zeros(ranks), numpy.zeros((2, ranks // link.ranks_per_host))
+        for owner, (root, size, encode, decode, handling) in slices:
+            if root != owner:
+                ends = [owner, root] if gathers else [root, owner]
+                work[ends] += (size * link.cpu_seconds_per_byte + handling) / 2
+                work[ends] += encode + decode, decode
+                hosts = [end // link.ranks_per_host for end in ends]
+                crossing[[0, 1], hosts] += size * (hosts[0] != hosts[1])
+                self.sent_bytes += size / ranks
+        if work.any():
+            self._moving = numpy.append(self._moving, work.max())
+            self._wire = numpy.append(self._wire, crossing.max() * link.seconds_per_byte)
+            self.cpu_seconds += work.max()
+
+
+class _Network(NamedTuple):
+    """``options`` are the communicator's. ``codings`` has ``exact``, ``fp16`` and ``int8``."""
+
+    ranks: int
+    link: Link
+    options: Options
+    codings: Mapping[str, Coding]
+    may_relay: bool
+
+    def collective(self, parcels: Sequence[_Parcel], gathers: bool = False) -> _Collective:
+        if not self.may_relay:
+            messages = [self._message(parcel, parcel.owner, parcel.size) for parcel in parcels]
+            return _Collective(messages, self.ranks, self.link, gathers)
+        roots = relays_for([(parcel.owner, parcel.size) for parcel in parcels], self.ranks)
+        slices = [
+            (parcel.owner, self._message(parcel, root, cut.stop - cut.start))
+            for parcel, shares in zip(parcels, roots, strict=True)
+            for root, cut in shares
+        ]
+        return _Relayed(slices, self.ranks, self.link, gathers)
+
+    def _message(self, parcel: _Parcel, root: int, count: int) -> _Message:
+        quantity, name, _, size, dtype = parcel
+        raw, chosen = count * numpy.dtype(dtype).itemsize, TrafficOptions(self.options)
+        codec: Any = chosen.codec_for(quantity, name, size, dtype) if self.ranks > 1 else None
+        _, encode, decode, handling = self.codings[codec.name if codec else "exact"]
+        if codec is None:  # It travels from its own memory, and what is shared arrives in place.
+            encode, decode = 0, decode * (quantity in (Quantity.FACTOR, Quantity.GRADIENT))
+        coded = codec.max_bytes(count) if codec else raw
+        return _Message(root, coded, encode * raw, decode * raw, handling)
+
+
 def predict(
     model: Model,
     ranks: int,
     link: Link,
     options: Options,
     codings: Mapping[str, Coding],
-    exchange: tuple[float, float] | None = None,
+    exchange: Averaging | None = None,
 ) -> Step:
-    """``options`` are the communicator's. ``codings`` has ``exact``, ``fp16`` and ``int8``.
-
-    With the seconds and bytes of the ordinary ``exchange``, it is for the replicated placement.
-    """
-    timings = model.timings
-
-    def message(quantity: Quantity, name: str, owner: int, count: int, dtype: Any) -> _Message:
-        raw = count * numpy.dtype(dtype).itemsize
-        codec: Any = (
-            TrafficOptions(options).codec_for(quantity, name, count, dtype) if ranks > 1 else None
-        )
-        _, encode, decode, handling = codings[codec.name if codec else "exact"]
-        if codec is None:  # It travels from its own memory, and what is shared arrives in place.
-            encode, decode = 0, decode * (quantity in (Quantity.FACTOR, Quantity.GRADIENT))
-        size = codec.max_bytes(count) if codec else raw
-        return _Message(owner, size, encode * raw, decode * raw, handling)
-
+    """With an ``exchange``, it is for the replicated placement."""
+    timings, network = model.timings, _Network(ranks, link, options, codings, bool(exchange))
     inputs, outputs, gradients, directions = [], [], [], []
     solving, factorizing = numpy.zeros((2, ranks))
     for layer, shares in ownership.plan(model.layers, ranks, model.refresh, bool(exchange)).items():
         groups, height, columns = layer.block.matrix_shape
         sizes = [shape.packed_size(triangles=True) for shape in layer.shapes]
         for owner, rows in shares:
-            make = functools.partial(message, name=layer.name, owner=owner, dtype=layer.dtype)
-            inputs += [make(Quantity.FACTOR, count=size) for size in sizes[:-1]]
-            outputs.append(make(Quantity.FACTOR, count=sizes[-1]))
+            make = functools.partial(_Parcel, name=layer.name, owner=owner, dtype=layer.dtype)
+            inputs += [make(Quantity.FACTOR, size=size) for size in sizes[:-1]]
+            outputs.append(make(Quantity.FACTOR, size=sizes[-1]))
             factorizing[owner] += timings.factorize[layer.name]
             if exchange:
-                directions.append(make(Quantity.INVERSE, count=layer.solver_size))
+                directions.append(make(Quantity.INVERSE, size=layer.solver_size))
                 continue
-            gradients.append(make(Quantity.GRADIENT, count=groups * height * columns))
+            gradients.append(make(Quantity.GRADIENT, size=groups * height * columns))
             own = rows.stop - rows.start
-            directions.append(make(Quantity.DIRECTION, count=groups * own * columns))
+            directions.append(make(Quantity.DIRECTION, size=groups * own * columns))
             solving[owner] += timings.solve[layer.name] * own / height
     for number, (name, size, dtype) in enumerate(() if exchange else model.others):
         for owner, cut in plain_shares(number, size, ranks):
-            gradients.append(message(Quantity.GRADIENT, name, owner, cut.stop - cut.start, dtype))
+            gradients.append(_Parcel(Quantity.GRADIENT, name, owner, cut.stop - cut.start, dtype))
             directions.append(gradients[-1])
 
-    early, late, reduce = (
-        _Collective(each, ranks, link, gathers=False)
-        for each in (inputs, outputs + gradients, gradients)
-    )
-    gather = _Collective(directions, ranks, link, gathers=True)
+    early, late, reduce = map(network.collective, (inputs, outputs + gradients, gradients))
+    gather = network.collective(directions, gathers=True)
     passes, solve = timings.forward + timings.backward, float(solving.max())
-    rest = timings.rest["replicated" if exchange else "owners"] + _bookkeeping_seconds(
-        model, ranks, link
-    )
+    overlaps = exchange is not None and exchange.overlapped is not None
+    rest = timings.rest["replicated" if exchange else "owners"]
+    rest += _bookkeeping_seconds(model, ranks, link, overlaps)
     factorize = float((solving + factorizing).max()) - solve
     # The A factors travel during backward, and take their work from the same core.
     spare = timings.backward + early.cpu_seconds - early.seconds(rest + timings.forward)
@@ -177,17 +232,23 @@ def predict(
     extra = early.sent_bytes + late.sent_bytes - reduce.sent_bytes
     sent = reduce.sent_bytes + gather.sent_bytes + extra / model.refresh
     if exchange:
-        solve, sharing = timings.solve_own, after_factorizing + timings.unpack
-        stale = passes, 0, exchange[0], 0, solve, 0, rest
-        fresh = passes, timings.factors, with_factors + exchange[0], factorize, solve, sharing, rest
-        sent = exchange[1] + (extra + gather.sent_bytes) / model.refresh
+        solve, sharing = sum(timings.solve_own.values()), after_factorizing + timings.unpack
+        averaging = exchange.after if exchange.overlapped is None else exchange.overlapped
+        stale = passes, 0, averaging, 0, solve, 0, rest
+        with_factors += exchange.after
+        fresh = passes, timings.factors, with_factors, factorize, solve, sharing, rest
+        sent = exchange.sent_bytes + (extra + gather.sent_bytes) / model.refresh
     means = numpy.average([fresh, stale], axis=0, weights=[1, model.refresh - 1])
     return Step(dict(zip(STAGES, means.tolist(), strict=True)), float(sent))
 
 
-def _bookkeeping_seconds(model: Model, ranks: int, link: Link) -> float:
-    """The agreements, and two allgathers that bring every rank's numbers about every layer."""
-    numbers = sum(8 + len(layer.params) for layer in model.layers) + 3 * len(model.others) + 1
-    size = 8 * numbers * (ranks - link.ranks_per_host)
+def _bookkeeping_seconds(model: Model, ranks: int, link: Link, overlaps: bool) -> float:
+    """The agreements, and the allgathers of every rank's census and of its figures.
+
+    Overlap takes a census before the backward pass too, in place of an agreement after it.
+    """
+    census = sum(4 + 2 * len(layer.params) for layer in model.layers) + 2 * len(model.others) + 1
+    figures = 3 * len(model.layers) + len(model.others)
+    size = 8 * ((1 + overlaps) * census + figures) * (ranks - link.ranks_per_host)
     wire = max(0, size - link.burst) * link.seconds_per_byte
     return (_AGREEMENTS + 2) * agreement_seconds(ranks, link) + wire

@@ -91,11 +91,14 @@ def all_steps(profile: Profile, ranks: int, link: Link) -> list[Step]:
 
 def _kfac_exchange(
     profile: Profile, model: kfac_cost.Model, label: str, ranks: int, link: Link
-) -> tuple[float, float]:
-    """The seconds and bytes of the directions' pairwise exchange, which starts after backward."""
-    measured, sent = profile.codecs[label], []
+) -> kfac_cost.Averaging:
+    """The directions' pairwise exchange. Each is ready once backward and its solve are done."""
+    measured, training, timings, sent = profile.codecs[label], profile.training, model.timings, []
     arrays = [(e.name, e.block.matrix_shape, e.dtype) for e in model.layers]
-    for name, shape, dtype in (*arrays, *((n, (size,), dtype) for n, size, dtype in model.others)):
+    arrays += [(name, (size,), dtype) for name, size, dtype in model.others]
+    places = {tensor.name: place for place, tensor in enumerate(training.tensors)}
+    arrays.sort(key=lambda each: places.get(each[0], len(places)))
+    for name, shape, dtype in arrays:
         codec = codec_for(measured.options, name, shape)
         sent.append(Sent(shape, codec, dtype.itemsize if codec is VERBATIM else 4))
     messages = Messages(sent, ranks, measured.options.bucket_values(ranks))
@@ -103,7 +106,14 @@ def _kfac_exchange(
         messages.volume([Fill()] * len(sent)), ranks, link.ranks_per_host, "pairwise"
     )
     work = _cost.coding_seconds(load, measured.coding, profile.codecs["exact"].coding)
-    return _cost.finish_seconds(load, link, work, [0.0] * len(messages.last_tensors)), load.sent
+    after = _cost.finish_seconds(load, link, work, [0.0] * len(messages.last_tensors))
+    if not training.can_overlap or len(messages.last_tensors) < 2:
+        return kfac_cost.Averaging(after, None, load.sent)
+    shares = numpy.array([training.ready[places.get(name, -1)] for name, *_ in arrays])
+    solved = numpy.cumsum([timings.solve_own.get(name, 0) for name, *_ in arrays])
+    ready = (shares / training.backward * timings.backward + solved)[messages.last_tensors]
+    finish = _cost.finish_seconds(load, link, work, ready.tolist())
+    return kfac_cost.Averaging(after, max(work, finish - timings.backward - solved[-1]), load.sent)
 
 
 def kfac_steps(profile: Profile, ranks: int, link: Link) -> Iterator[KfacStep]:
