@@ -106,7 +106,7 @@ class Result(NamedTuple):
 
 def run(problem: Problem, make: Any, rate: float | None, share: float, seed: int) -> Result:
     data, steps = problem.split("train"), round(share * problem.steps)
-    gc.collect()  # An earlier K-FAC would go on looking at every backward pass.
+    gc.collect()  # Or the collection of an earlier K-FAC would be timed.
     problem.model()  # Any training that it needs first draws its own random numbers.
     numpy.random.seed(seed)
     model = problem.model()

@@ -7,6 +7,8 @@ model's copies and pickles.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import gc
 import threading
 import weakref
 from collections.abc import Callable
@@ -32,17 +34,39 @@ class _Running(threading.local):
     kept: dict[Any, Callable[[], None]] | None = None  # What puts each leaf's gradient back.
 
 
-_threads: weakref.WeakKeyDictionary[Observer, threading.Thread] = weakref.WeakKeyDictionary()
+@dataclasses.dataclass
+class _Subscription:
+    thread: threading.Thread
+    passes: int = 0
+    """Since the observer last subscribed."""
+    patience: int = 16
+
+
+_subscriptions: weakref.WeakKeyDictionary[Observer, _Subscription] = weakref.WeakKeyDictionary()
 _running = _Running()
+
+
+def _collect_discarded(thread: threading.Thread) -> None:
+    """Chainer's optimizers refer to themselves, so a discarded one lives until a full collection.
+
+    A training loop may never cause one. One that is only idle waits ever longer for the next.
+    """
+    is_due = False
+    for each in list(_subscriptions.values()):
+        each.passes += each.thread is thread
+        if each.passes > each.patience:
+            is_due, each.patience = True, 16 * each.patience
+    if is_due and gc.isenabled():
+        gc.collect()
 
 
 def _observe(proceed: Callable[..., None], outputs: Any, retain: bool, scale: float | None) -> None:
     observers = outer = _running.observers
     if observers is None:
         here = threading.current_thread()
-        observers = [
-            o for o, thread in list(_threads.items()) if thread is here and o.is_interested()
-        ]
+        _collect_discarded(here)
+        mine = [observer for observer, each in list(_subscriptions.items()) if each.thread is here]
+        observers = [observer for observer in mine if observer.is_interested()]
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, _running, "observers", outer)
         _running.observers = observers
@@ -58,7 +82,9 @@ def _observe(proceed: Callable[..., None], outputs: Any, retain: bool, scale: fl
 def subscribe(observer: Observer) -> None:
     """To this thread's passes alone, until the observer dies or another thread subscribes it."""
     events.backward_pass.everywhere(_observe)
-    _threads[observer] = threading.current_thread()
+    here = threading.current_thread()
+    subscription = _subscriptions.setdefault(observer, _Subscription(here))
+    subscription.thread, subscription.passes = here, 0
 
 
 def backward(loss: Any, loss_scale: float | None) -> None:

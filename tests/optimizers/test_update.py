@@ -2,6 +2,8 @@
 
 import doctest
 import functools
+import gc
+import weakref
 
 import chainer
 import chainer.functions as F
@@ -299,3 +301,14 @@ def test_bad_changes_are_refused_before_anything_moves():
     numpy.testing.assert_array_equal(weights(model), weights(mlp()))
     with pytest.raises(RuntimeError, match="not set up"):
         KFAC().update()
+
+
+def test_a_discarded_optimizer_stops_watching_other_passes():
+    kept, x = KFAC().setup(mlp()), chainer.Variable(numpy.ones(()))
+    discarded = KFAC().setup(mlp())
+    recorders = [weakref.ref(each._preconditioner.recorder) for each in (kept, discarded)]
+    gc.collect(1)  # Both are old now, as after a run.
+    del discarded
+    for _ in range(20):
+        (x * x).backward()
+    assert [each() is None for each in recorders] == [False, True]
