@@ -9,9 +9,9 @@ from typing import Any
 
 from chainer_ub._chainer import snapshots
 from chainer_ub.kfac.layer import SavedLayer
+from chainer_ub.kfac.saved_step import FORMAT
 from chainer_ub.kfac.schedule import Schedule
 
-FORMAT = 2
 _NUMBERS_NOT_IN_FORMAT_1 = {"has_own_rules": True, "masked": [], "lengths": {}}
 
 

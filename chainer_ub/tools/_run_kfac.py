@@ -21,6 +21,7 @@ import chainer_ub
 from chainer_ub import compat
 from chainer_ub._chainer import fields, updates
 from chainer_ub.optimizers import KFAC, DistributedKFAC
+from chainer_ub.tools._run_resuming import comparing_flags
 
 _OF_ITS_OWN_RULE = {"step", "lr", "momentum", "max_norm", "weight_decay_rate", "rescale_weights"}
 
@@ -98,7 +99,8 @@ class _StandIn:
             self.kfac.update(*args, **kwargs)
 
     def serialize(self, serializer: Any) -> None:
-        with self._sharing_state():
+        step = "borrowed" if self.kfac._lender else self.kfac._options.step
+        with comparing_flags(serializer, step), self._sharing_state():
             self.kfac.serialize(serializer)
         with contextlib.suppress(KeyError):  # A snapshot of a run that named K-FAC itself.
             self._reference = serializer("kfac_reference_rate", self._reference)

@@ -11,6 +11,7 @@ from support import assert_close
 
 from chainer_ub.optimizers import KFAC
 from chainer_ub.tools._run_kfac import kfac_in_place
+from chainer_ub.tools._run_resuming import noticing_kfac_snapshots
 
 
 def script(optimizer, rate):
@@ -98,6 +99,34 @@ def test_snapshots_pass_between_runs_with_the_scripts_rules_and_without_kfac():
         files, expected = saved(first), train(first, 3, first=6)
         numpy.testing.assert_array_equal(train(resumed(files), 3, first=6), expected)
     assert resumed(files).target.predictor[0].W.update_rule.t == 6
+
+
+def test_resuming_under_other_flags_says_what_to_type(capsys):
+    runs = {
+        "without --kfac": noticing_kfac_snapshots,
+        "run --kfac`": kfac_in_place,
+        "--kfac-option step=adaptive": lambda: kfac_in_place({"lr": 0.01}),
+        "--kfac-option step=natural": lambda: kfac_in_place({"step": "natural"}),
+    }
+    refused = 0
+    for words, first in runs.items():
+        with first():
+            train(optimizer := optimizers.Adam().setup(mlp()), 1)
+            files = saved(optimizer)
+        for second in runs.values():
+            capsys.readouterr()
+            try:
+                with second():
+                    load(optimizers.Adam().setup(mlp()), files)
+                said = capsys.readouterr().err
+            except KeyError as error:
+                said, refused = str(error), refused + 1
+            assert said == "" if second is first else words in said
+    assert refused == 4  # Between Adam and K-FAC's own steps.
+    train(own := KFAC().setup(mlp()), 1)
+    with noticing_kfac_snapshots():
+        load(KFAC().setup(mlp()), saved(own))
+    assert capsys.readouterr().err == ""
 
 
 def test_a_snapshot_of_format_1_keeps_its_curvature_under_the_scripts_rules():
