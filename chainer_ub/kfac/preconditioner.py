@@ -237,7 +237,9 @@ class Preconditioner:
                 ours = [n for n, (p, *_) in found.gradients.items() if self.catalog.is_ours(p)]
                 for layer, *_ in found.layers:
                     found.figures.update(self.kind.input_figures(layer))
-                numbers = self.gather(found.figures, lambda: self.kind.survey(found, ours))
+                numbers = self.gather(
+                    found.figures, lambda: self.kind.survey(found, ours, self.step)
+                )
                 if not math.isfinite(sum(numbers.values())):
                     raise NonFiniteStep("the direction")
                 with self.alone():

@@ -55,7 +55,7 @@ class Step:
         """Sums over a rank's batch. They stay on the device."""
         return {}
 
-    def survey(self, found: Directions, ours: list[str]) -> dict[Any, Array]:
+    def survey(self, found: Directions, ours: list[str], step: int) -> dict[Any, Array]:
         """Numbers about what every rank has whole. They stay on the device."""
         return {}
 
@@ -85,7 +85,7 @@ class NaturalStep(Step):
     def figures(self, layer: Layer, direction: Array, gradient: Array) -> list[Array]:
         return [arrays.dot(direction, gradient)]
 
-    def survey(self, found: Directions, ours: list[str]) -> dict[Any, Array]:
+    def survey(self, found: Directions, ours: list[str], step: int) -> dict[Any, Array]:
         return _plain_squares(found, ours)
 
     def _clipping(self, squared_norm: float) -> float:
@@ -132,6 +132,9 @@ _WARM_UP_STEPS = 5
 _RANK_PER_POSITION = 2.0
 _LEAST_OUTPUT = 0.3  # Weights count as large enough to give outputs of this RMS.
 _LEAST_EMBEDDING = 0.1
+_GROWTH_SHARE = 0.6  # Weights that have grown count as at least this share of their growth.
+_WALK_MARGIN = 2.0  # So many times the length of a random walk is not taken for growth.
+_STEPS_PER_LOOK = 10
 _VECTOR = 0.1  # The size of scales, shifts and biases, which start at one or at zero.
 _PLAIN_SHARE = 0.5  # Of a layer's length, for a parameter with no block.
 _SQUARE_DECAY = 0.999
@@ -142,7 +145,8 @@ _NOISE = 1e-7  # A gradient this far below the largest is rounding error, and ge
 class AdaptiveStep(Step):
     """Each layer's direction gets an RMS in proportion to its weights', whatever the loss's units.
 
-    The weights' size is that at their first step, since growth would feed on itself. A parameter
+    The weights' size is that at their first step. It follows only such growth as a random walk
+    cannot explain, which would feed on itself. So a layer reaches targets of any size. A parameter
     with no block has each value divided by its gradient's running RMS, as under Adam.
     """
 
@@ -150,6 +154,7 @@ class AdaptiveStep(Step):
 
     def __init__(self) -> None:
         self._sizes: dict[str, float] = {}
+        self._walks: dict[str, float] = {}  # The sums of the layers' steps' mean squares.
         self._squares: dict[str, tuple[Array, int]] = {}  # With how many steps they have seen.
 
     def figures(self, layer: Layer, direction: Array, gradient: Array) -> list[Array]:
@@ -161,10 +166,12 @@ class AdaptiveStep(Step):
         seen = layer.measurement
         return {("data squares", layer): seen.data_squares, ("data count", layer): seen.data_count}
 
-    def survey(self, found: Directions, ours: list[str]) -> dict[Any, Array]:
+    def survey(self, found: Directions, ours: list[str], step: int) -> dict[Any, Array]:
         params = {layer.name: layer.params[0] for layer, *_ in found.layers}
         params |= {name: found.gradients[name][0] for name in ours}
         new = {name: param.raw_array for name, param in params.items() if name not in self._sizes}
+        if step % _STEPS_PER_LOOK == 0:
+            new |= {layer.name: layer.params[0].raw_array for layer, *_ in found.layers}
         squares = {("weights", name): arrays.dot(each, each) for name, each in new.items()}
         return squares | _plain_squares(found, ours)
 
@@ -174,6 +181,15 @@ class AdaptiveStep(Step):
             self._sizes[name] = max(rms, least)
         momentum: float = options.read(param.update_rule.hyperparam, "momentum")
         return _LENGTH * self._sizes[name] * (1 - momentum)
+
+    def _follow_growth(self, layer: Layer, length: float, numbers: Numbers) -> None:
+        name, weight = layer.name, layer.params[0]
+        walk, hyperparam = self._walks.get(name, 0.0), weight.update_rule.hyperparam
+        if weight.ndim > 1 and ("weights", name) in numbers:
+            growth = numbers["weights", name] / weight.size - _WALK_MARGIN**2 * walk
+            self._sizes[name] = max(self._sizes[name], _GROWTH_SHARE * math.sqrt(max(growth, 0)))
+        lr, momentum = (options.read(hyperparam, each) for each in ("lr", "momentum"))
+        self._walks[name] = walk + (lr * length / (1 - momentum)) ** 2
 
     def _layer_length(self, layer: Layer, numbers: Numbers) -> float:
         inputs, shape = layer.block.matrix_shape[2], layer.block.input_shape
@@ -202,6 +218,7 @@ class AdaptiveStep(Step):
         for layer, direction, scale in found.layers:
             length = warm * self._layer_length(layer, numbers)
             layer.set_gradients(direction, scale * length / (rms[layer] + noise))
+            self._follow_growth(layer, length, numbers)
         for name, (param, gradient, scale) in found.gradients.items():
             if name in rms:
                 inputs = math.prod(param.shape[1:])
@@ -222,7 +239,8 @@ class AdaptiveStep(Step):
 
     def state(self) -> dict[str, Any]:
         squares = {name: (to_host(each), count) for name, (each, count) in self._squares.items()}
-        return {"sizes": self._sizes, "squares": squares}
+        return {"sizes": self._sizes, "walks": self._walks, "squares": squares}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._sizes, self._squares = dict(state.get("sizes", {})), dict(state.get("squares", {}))
+        self._walks = dict(state.get("walks", {}))

@@ -167,3 +167,20 @@ def test_training_in_another_thread_than_setup():
 def test_weight_decay_is_decoupled():
     plain, decayed = (train(KFAC(weight_decay_rate=r).setup(cnn()), 1) for r in (0, 0.01))
     assert_close(decayed - plain, -0.01 * weights(cnn()), 1e-12)
+
+
+def test_steps_follow_steady_growth_and_not_a_random_walk():
+    def network():
+        return chainer.Sequential(*build(lambda: [L.Linear(6, 32), F.tanh, L.Linear(32, 3)], "f"))
+
+    assert fitted(KFAC(), network(), scale=1e4, steps=300) < 0.05
+    optimizer = KFAC().setup(layer := build(lambda: L.Linear(40, 40), "f"))
+    moves = [
+        step_taken(
+            optimizer,
+            lambda i=i: F.sum(layer(random(64, 40, seed=i)) * random(64, 40, seed=999 + i)),
+        )
+        for i in range(200)
+    ]
+    early, late = (numpy.linalg.norm(each) for each in (moves[20:40], moves[180:]))
+    assert late == pytest.approx(early, rel=0.1)
