@@ -7,6 +7,7 @@ PYTEST_ARGS ?=
 WORKERS ?= auto
 
 BIN := $(abspath $(VENV))/bin
+INSTALLER ?= "$(BIN)/python" -m pip install
 export PATH := $(BIN):$(PATH)
 BUILD_INPUTS := setup.py pyproject.toml $(sort $(wildcard build_support/*.* chainer_ub/*/*.[ch] chainer_ub/*/cpu/*.[ch]))
 # Named by content, so that a deleted source or a moved checkout counts as a change too.
@@ -58,5 +59,5 @@ $(VENV)/bin/pip:
 # The kernels are optional, so an old library would hide a compile error.
 $(STAMP): | $(VENV)/bin/pip
 	rm -rf build $(VENV)/.installed-* $(if $(filter -e,$(INSTALL)),chainer_ub/*/*.so chainer_ub/*/cpu/*.so)
-	"$(BIN)/python" -m pip install $(INSTALL)
+	$(INSTALLER) $(INSTALL)
 	touch $@

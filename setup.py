@@ -1,8 +1,26 @@
 """The C kernels. Everything else about the package is in pyproject.toml."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class BuildOnAllCores(build_ext):
+    """setuptools builds libraries side by side, but the files of each in turn."""
+
+    def build_extensions(self):
+        compile_in_turn = self.compiler.compile
+
+        def compile_at_once(sources, **options):
+            jobs = [cores.submit(compile_in_turn, [source], **options) for source in sources]
+            return [built for job in jobs for built in job.result()]
+
+        self.compiler.compile, self.parallel = compile_at_once, len(self.extensions)
+        with ThreadPoolExecutor(os.cpu_count()) as cores:
+            super().build_extensions()
 
 
 def kernels(folder: str, *flags: str) -> Extension:
@@ -29,6 +47,7 @@ libraries = [
 ]
 
 setup(
+    cmdclass={"build_ext": BuildOnAllCores},
     ext_modules=[library for library in libraries if library.sources],
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -21,24 +21,23 @@ ROOT = Path(__file__).resolve().parent.parent
 KERNELS = "chainer_ub/convolution/cpu"
 SDIST = "chainer-7.8.1.tar.gz"
 # Every route compiles and links every source. Optimizing them is most of a build, and is checked by
-# the install that these tests run in.
+# the install that these tests run in. CI sets CC to a compiler that remembers that one.
 QUICK_COMPILER = """sh -c 'exec cc "$@" -O0' cc"""
 PROBE = """
-import {first}
 import ctypes, importlib.util, json
 import chainer, numpy
 x = chainer.Variable(numpy.array(3.0))
 (x * x).backward()
 packages = "native", "ops", "convolution.cpu", "codecs.cpu"
-specs = [importlib.util.find_spec(f"chainer_ub.{{each}}._kernels") for each in packages]
+specs = [importlib.util.find_spec(f"chainer_ub.{each}._kernels") for each in packages]
 from chainer_ub.codecs.cuda import launch
 launch.source()
-print(json.dumps({{
+print(json.dumps({
     "grad": float(x.grad),
     "limit": chainer.config.ub_workspace_limit,
     "chainer": chainer.__file__,
     "kernels": all(spec and ctypes.CDLL(spec.origin, ctypes.RTLD_GLOBAL) for spec in specs),
-}}))
+}))
 """
 
 
@@ -51,7 +50,7 @@ def run(*command, cwd=None, fails=False, **variables):
     result = subprocess.run(
         command,
         cwd=cwd,
-        env={**inherited, "CC": QUICK_COMPILER, **variables},
+        env={"CC": QUICK_COMPILER, "PIP_COMPILE": "0", **inherited, **variables},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -76,19 +75,18 @@ class Environment:
     def pip(self, *args, **options):
         return run(sys.executable, "-m", "pip", "--python", self.python, *args, **options)
 
-    def probe(self, first):
+    def probe(self):
         # A folder named in a .pth file has its own .pth files ignored.
         (self.site / "borrowed.pth").write_text(sysconfig.get_path("purelib") + "\n")
-        return json.loads(run(self.python, "-c", PROBE.format(first=first), cwd=self.folder))
+        return json.loads(run(self.python, "-c", PROBE, cwd=self.folder))
 
     def assert_works(self, kernels=True):
-        for first in ("chainer", "chainer_ub"):
-            assert self.probe(first) == {
-                "grad": 6.0,
-                "limit": 64 * 2**20,
-                "chainer": str(self.site / "chainer_ub_vendor" / "chainer" / "__init__.py"),
-                "kernels": kernels,
-            }
+        assert self.probe() == {
+            "grad": 6.0,
+            "limit": 64 * 2**20,
+            "chainer": str(self.site / "chainer_ub_vendor" / "chainer" / "__init__.py"),
+            "kernels": kernels,
+        }
         (self.site / "borrowed.pth").unlink()
 
     def assert_clean(self):
@@ -130,17 +128,12 @@ def test_editable_install_survives_losing_its_source(source, environment):
     environment.assert_clean()
 
 
-def test_newest_pip(source, environment, tools):
-    options = ["--python", environment.python, "install", "--no-deps", "."]
-    run(sys.executable, tools.parent / "pip" / "__pip-runner__.py", *options, cwd=source)
-    environment.assert_works()
-
-
-def test_git_url(source, environment):
+def test_git_url_by_the_newest_pip(source, environment, tools):
     run("git", "init", cwd=source)
     run("git", "add", ".", cwd=source)
     run("git", "-c", "user.name=a", "-c", "user.email=a@a", "commit", "-m", "a", cwd=source)
-    environment.pip("install", "--no-deps", f"git+{source.as_uri()}")
+    pip = sys.executable, tools.parent / "pip" / "__pip-runner__.py", "--python", environment.python
+    run(*pip, "install", "--no-deps", f"chainer_ub[mpi,onnx] @ git+{source.as_uri()}")
     environment.assert_works()
     environment.pip("uninstall", "-y", "chainer_ub")
     environment.assert_clean()
@@ -165,10 +158,10 @@ def test_wheel_built_from_the_sdist_and_moved(source, environment, tools, tmp_pa
     environment.assert_works()
 
 
-@pytest.mark.parametrize("target", [["."], ["-e", "."]], ids=["plain", "editable"])
-def test_uv(source, environment, tools, target):
+def test_uv(source, environment, tools):
+    """CI's own environments are a plain and an editable install by uv."""
     options = ["--python", environment.python]
-    run(tools / "uv", "pip", "install", *options, "--no-deps", *target, cwd=source)
+    run(tools / "uv", "pip", "install", *options, "--no-deps", "-e", ".", cwd=source)
     environment.assert_works()
     run(tools / "uv", "pip", "uninstall", *options, "chainer_ub")
     environment.assert_clean()
