@@ -7,7 +7,7 @@ import chainer
 import hypothesis
 import pytest
 import threadpoolctl
-from ranks import TESTS, end_jobs, own_core
+from ranks import QUICK_START, TESTS, end_jobs, own_core
 
 from chainer_ub.convolution import runtime
 
@@ -36,7 +36,7 @@ def database_path(tmp_path, monkeypatch):
 def children_without_cupy(request, monkeypatch):
     """Importing CuPy is a third of the start of each interpreter that uses Chainer."""
     if request.path.parent.name != "gpu":
-        monkeypatch.setenv("PYTHONPATH", str(TESTS / "quick_start"), prepend=os.pathsep)
+        monkeypatch.setenv("PYTHONPATH", str(QUICK_START), prepend=os.pathsep)
 
 
 @pytest.fixture(autouse=True, scope="module")

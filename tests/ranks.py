@@ -6,7 +6,6 @@ job runs them one by one as pytest asks. A test must therefore undo what it patc
 
 import faulthandler
 import functools
-import gc
 import importlib
 import inspect
 import os
@@ -24,6 +23,7 @@ from typing import NamedTuple
 import pytest
 
 TESTS = Path(__file__).parent
+QUICK_START = TESTS / "quick_start"
 TIMEOUT = 200
 # Ranks outnumber the cores, so MPICH must sleep where it would spin.
 _MODEST = {"OMP_NUM_THREADS": "1", "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"}
@@ -100,13 +100,14 @@ class Job:
         self.output = (self.folder / "output").open("a+", errors="replace")
         self.server = socket.create_server(str(self.folder / "socket"), family=socket.AF_UNIX)
         cache = str(self.folder / "measurements.sqlite")
+        path = os.pathsep.join(filter(None, [str(QUICK_START), _ENVIRONMENT.get("PYTHONPATH")]))
         self.process = subprocess.Popen(
             [*_together(), *launcher(count), sys.executable, __file__, self.folder / "socket"],
             stdin=subprocess.DEVNULL,
             stdout=self.output,
             stderr=self.output,
             cwd=TESTS,
-            env={**_ENVIRONMENT, **_MODEST, "CHAINER_UB_CACHE": cache},
+            env={**_ENVIRONMENT, **_MODEST, "CHAINER_UB_CACHE": cache, "PYTHONPATH": path},
         )
 
     def _readable(self, sources):
@@ -210,4 +211,3 @@ def _serve(connection):
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     _serve(Client(sys.argv[1]))
-    gc.freeze()  # For a quick exit.

@@ -62,6 +62,7 @@ import sys, types, numpy
 # Enough for Chainer to import unaided, as it does in an environment from its own time.
 sys.modules["chainer._environment_check"] = checks = types.ModuleType("checks")
 checks.check = lambda: None
+sys.modules["cupy"] = None
 vars(numpy).setdefault("sctypes", {"int": [numpy.int32, numpy.int64]})
 sys.path.append(%r)
 import chainer
