@@ -9,7 +9,7 @@ new := $(call stack,new,$(NEW_PYTHON)) INSTALL="-e '.[test,cuda13]'"
 old := -C "$(SCRATCH)/old-source" $(call stack,old,$(OLD_PYTHON)) \
 	INSTALL="'.[test]' 'numpy==1.26.*'"
 torch := -C "$(SCRATCH)/torch-source" $(call stack,torch,$(TORCH_PYTHON)) \
-	INSTALL="'.[torch]' hypothesis pytest pytest-timeout pytest-xdist"
+	INSTALL="'.[torch]' pytest pytest-timeout pytest-xdist"
 
 # The old stack runs what can differ by Python's or NumPy's version, on two ranks: the mends, the
 # ways into Chainer, the array code, and the command line. Races to a loss are left out.
