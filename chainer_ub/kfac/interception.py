@@ -42,7 +42,7 @@ class _Subscription:
     patience: int = 16
 
 
-_subscriptions: weakref.WeakKeyDictionary[Observer, _Subscription] = weakref.WeakKeyDictionary()
+_threads: weakref.WeakKeyDictionary[Observer, _Subscription] = weakref.WeakKeyDictionary()
 _running = _Running()
 
 
@@ -52,7 +52,7 @@ def _collect_discarded(thread: threading.Thread) -> None:
     A training loop may never cause one. One that is only idle waits ever longer for the next.
     """
     is_due = False
-    for each in list(_subscriptions.values()):
+    for each in list(_threads.values()):
         each.passes += each.thread is thread
         if each.passes > each.patience:
             is_due, each.patience = True, 16 * each.patience
@@ -65,7 +65,7 @@ def _observe(proceed: Callable[..., None], outputs: Any, retain: bool, scale: fl
     if observers is None:
         here = threading.current_thread()
         _collect_discarded(here)
-        mine = [observer for observer, each in list(_subscriptions.items()) if each.thread is here]
+        mine = [observer for observer, each in list(_threads.items()) if each.thread is here]
         observers = [observer for observer in mine if observer.is_interested()]
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, _running, "observers", outer)
@@ -83,7 +83,7 @@ def subscribe(observer: Observer) -> None:
     """To this thread's passes alone, until the observer dies or another thread subscribes it."""
     events.backward_pass.everywhere(_observe)
     here = threading.current_thread()
-    subscription = _subscriptions.setdefault(observer, _Subscription(here))
+    subscription = _threads.setdefault(observer, _Subscription(here))
     subscription.thread, subscription.passes = here, 0
 
 
