@@ -6,6 +6,7 @@ The gradient of each is ``resample`` with the transposed map.
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy
@@ -71,14 +72,38 @@ def _is_global_mean(kernels: Kernels, mapping: Map, itemsize: int) -> bool:
     return is_whole and math.prod(window.plane) * itemsize >= kernels.vector_bytes
 
 
+def _doubles_rows(kernels: Kernels, mapping: Map, itemsize: int) -> bool:
+    """Whether it only repeats values, twice along rows that fill a vector. A copy is faster."""
+    window: Any = mapping.options[0]
+    return (
+        mapping.make is _sums
+        and mapping.is_transposed
+        and window.kernel[-1] == 2
+        and window.kernel == window.stride
+        and not any(window.pad)
+        and window.plane == tuple(map(operator.mul, window.out, window.kernel))
+        and window.out[-1] * itemsize >= kernels.vector_bytes
+    )
+
+
+def _repeated(kernels: Kernels, x: Array, shape: Shape) -> Array:
+    """Each size of ``shape`` is a multiple of x's."""
+    blocks = [n for size, whole in zip(x.shape, shape, strict=True) for n in (size, whole // size)]
+    copies = numpy.broadcast_to(x[(slice(None), None) * x.ndim], blocks)
+    return copy_into(kernels, numpy.empty(blocks, x.dtype), copies).reshape(shape)
+
+
 def resample(kernels: Kernels, mapping: Map, x: Array) -> Array:
     """``x`` has two axes, and then the map's plane."""
     (images,), shape = dense(x), (*x.shape[:2], *mapping.out)
-    if not (_is_global_mean(kernels, mapping, images.itemsize) and x.shape[2:] == mapping.plane):
+    if x.shape[2:] != mapping.plane or not x.size:
+        raise Refusal("the planes are empty, or not of the expected shape")
+    if _doubles_rows(kernels, mapping, images.itemsize):
+        y = _repeated(kernels, images, shape)
+    elif not _is_global_mean(kernels, mapping, images.itemsize):
         y = sweep(kernels, mapping, Kind.WEIGHTED_SUM, images)
     elif mapping.is_transposed:
-        shares = numpy.broadcast_to(images / math.prod(mapping.out), shape)
-        y = copy_into(kernels, numpy.empty(shape, images.dtype), shares)
+        y = _repeated(kernels, images / math.prod(mapping.out), shape)
     else:
         y = numpy.empty(shape, images.dtype)
         kernels.run("plane_means", JOBS["Pair"](y.size, math.prod(mapping.plane)), images, y)

@@ -107,6 +107,8 @@ def test_unpooling(check):
         check(bound(F.unpooling_nd, *steps, y.shape[2:], cover_all), x, kernel="sweep_planes")
     for options in (2,), (2, 2, 0, None, False), ((1, 3),), (3, 2, 1), (2, 2, 0, (9, 11)):
         check(bound(F.unpooling_2d, *options), random(2, 3, 5, 6), kernel="sweep_planes")
+    for kernel in [(2, 2), (3, 2)] * 3:
+        check(bound(F.unpooling_2d, kernel, cover_all=False), random(2, 3, 5, 19), kernel="copy")
     check(bound(F.unpooling_2d, 2, 2, 2, None, False), random(2, 3, 5, 6), kernel=None)
 
 
