@@ -5,16 +5,34 @@ from __future__ import annotations
 import chainer
 import numpy
 
+from chainer_ub._arrays import Array
 from chainer_ub._chainer.terms import spare_array
+from chainer_ub.functions._fused import kernels_for
+from chainer_ub.native.errors import Refusal
+from chainer_ub.ops.accumulation import accumulate
+
+_FEWEST_VALUES = 2**15  # Below this, NumPy is done before a kernel starts.
+
+
+def _add(total: Array, term: Array) -> None:
+    try:
+        if total.size >= max(_FEWEST_VALUES, 1):
+            return accumulate(kernels_for(total), total, term)
+    except Refusal:
+        pass
+    total += term
 
 
 def add_in_place(terms: list[chainer.Variable]) -> None:
-    if len(terms) != 2 or chainer.config.enable_backprop or chainer.get_function_hooks():
+    """Unless the sum must be a node: for second derivatives, a static graph or a hook."""
+    config = chainer.config
+    is_recorded = config.enable_backprop or config.schedule_func is not None
+    if len(terms) != 2 or is_recorded or chainer.get_function_hooks():
         return
     for kept in (0, 1):
         total = spare_array(terms, kept)
         if total is not None and type(other := terms[1 - kept].raw_array) is numpy.ndarray:
             if (total.shape, total.dtype) == (other.shape, other.dtype):
-                total += other
+                _add(total, other)
                 del terms[1 - kept]
             return

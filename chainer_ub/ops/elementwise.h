@@ -105,8 +105,3 @@ FORMULA(squared_error, (a - b) * (a - b))
 FORMULA(squared_error_gradient, c * (a - b) * p)
 FORMULA(sigmoid_loss, ONE_IF(b != p) * (NAME(softplus_excess_of)(a) - a * (b - ONE_IF(a >= 0))))
 FORMULA(sigmoid_loss_gradient, c * ONE_IF(b != p) * (NAME(sigmoid_of)(a) - b) * q)
-
-#include "dropout.h"
-#include "lines.h"
-#include "softmax.h"
-#include "group_normalization.h"

@@ -1,12 +1,17 @@
 /* The ops' kernels. Python reads each job's struct from its header, so keep those plain. */
 #include "vector.h"
 
-#include "elementwise.h"
+#include "accumulation.h"
 #include "normalization.h"
-#include "pooling.h"
-#include "products.h"
 
 /* Each of these builds on those before it. */
+#include "elementwise.h"
+#include "dropout.h"
+#include "lines.h"
+#include "softmax.h"
+#include "group_normalization.h"
+#include "pooling.h"
+#include "products.h"
 #include "matmul.h"
 #include "lstm.h"
 #include "recurrent.h"

@@ -80,7 +80,7 @@ def test_any_type_and_strides(dtype, view, ran):
     assert_matches_stock(ub.functions.max_pooling_2d, [x], ksize=3, stride=2)
     assert_matches_stock(ub.functions.batch_normalization, [x, *random(2, 3, dtype=dtype)])
     assert ran >= {"sweep_planes", "normalize", "normalize_gradient"}
-    assert ("relu" in ran) == (dtype != "e" and x.flags.c_contiguous)
+    assert ("relu" in ran) == (dtype != "e")
 
 
 def test_outputs_too_large_for_the_cache(ran):
@@ -112,7 +112,7 @@ def fixed(x, gamma, beta, mean, root):
     ],
 )
 def test_first_and_second_derivatives(function, vectors, ran, monkeypatch):
-    monkeypatch.setattr(_elementwise._Elementwise, "fewest_values", 0)
+    monkeypatch.setattr(_elementwise.OPS["relu"].nodes[0], "fewest_values", 0)
     inputs = random(3, 2, 5, 4, dtype="d"), *random(vectors, 2, dtype="d")
     gy = random(*function(*inputs).shape, dtype="d", seed=1)
     second = [random(*each.shape, dtype="d", seed=2) for each in inputs]
@@ -120,7 +120,7 @@ def test_first_and_second_derivatives(function, vectors, ran, monkeypatch):
     gradient_check.check_double_backward(
         lambda *xs: function(*xs) ** 2, inputs, gy, second, eps=1e-6
     )
-    assert len(ran) == 2  # The forward kernel and its gradient.
+    assert len(ran - {"power_gradient", "times", "times_constant", "identity"}) == 2  # Its own two.
 
 
 @pytest.mark.parametrize("options", [{}, {"use_gamma": False, "use_beta": False}, {"decay": 0.5}])

@@ -6,6 +6,7 @@ import chainer
 import chainer.functions as F
 import numpy
 import pytest
+import threadpoolctl
 from hypothesis import given
 from hypothesis import strategies as st
 from support import random
@@ -97,3 +98,14 @@ def test_a_faulty_node_gets_chainers_errors():
                 F.expand_dims(x, 5)
         y, nothing = (node := Returning((x.array, None))).apply((x,))
     assert nothing.array is None and node.calls == 1 and y.creator.get_retained_inputs()[0] is x
+
+
+@pytest.mark.parametrize("dtype", ["f", "d", "e"])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_large_terms_of_any_strides_are_added(axis, dtype):
+    array, gy = random(5, 7, 1999, dtype=dtype), random(2, 5, 7, 1999, dtype=dtype, seed=1)
+    with ub.patch(), threadpoolctl.threadpool_limits(2):
+        y = F.concat([x := chainer.Variable(array), -x], axis)
+        y.grad = numpy.concatenate(gy, axis)
+        y.backward()
+    numpy.testing.assert_array_equal(x.grad, gy[0] - gy[1])
