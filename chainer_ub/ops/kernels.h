@@ -10,6 +10,8 @@
 #include "lines.h"
 #include "softmax.h"
 #include "group_normalization.h"
+#include "copies.h"
+#include "update.h"
 #include "pooling.h"
 #include "products.h"
 #include "matmul.h"

@@ -3,9 +3,6 @@
  * A task transposes a band of LANES planes, so that a vector is one position in all of them. Then
  * every window, stride and size takes the same loops on whole vectors, led by a table for each axis. */
 
-#include "copies.h"
-#include "update.h"
-
 #if ONCE
 /* Output i has the terms from starts[i] to starts[i + 1]. Each has a position among the `length` of
  * the input, and a weight. Under max pooling that is a whole number: this axis's part of the tap's. */

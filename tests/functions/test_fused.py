@@ -103,15 +103,15 @@ def fixed(x, gamma, beta, mean, root):
 
 
 @pytest.mark.parametrize(
-    ("function", "vectors"),
+    ("function", "vectors", "kernels"),
     [
-        (ub.functions.batch_normalization, 2),
-        (fixed, 4),
-        (ub.functions.relu, 0),
-        (partial(ub.functions.max_pooling_2d, ksize=3, stride=2, pad=1), 0),
+        (ub.functions.batch_normalization, 2, "normalize normalize_gradient"),
+        (fixed, 4, "normalize normalize_gradient"),
+        (ub.functions.relu, 0, "relu relu_gradient"),
+        (partial(ub.functions.max_pooling_2d, ksize=3, stride=2, pad=1), 0, "sweep_planes"),
     ],
 )
-def test_first_and_second_derivatives(function, vectors, ran, monkeypatch):
+def test_first_and_second_derivatives(function, vectors, kernels, ran, monkeypatch):
     monkeypatch.setattr(_elementwise.OPS["relu"].nodes[0], "fewest_values", 0)
     inputs = random(3, 2, 5, 4, dtype="d"), *random(vectors, 2, dtype="d")
     gy = random(*function(*inputs).shape, dtype="d", seed=1)
@@ -120,7 +120,7 @@ def test_first_and_second_derivatives(function, vectors, ran, monkeypatch):
     gradient_check.check_double_backward(
         lambda *xs: function(*xs) ** 2, inputs, gy, second, eps=1e-6
     )
-    assert len(ran - {"power_gradient", "times", "times_constant", "identity"}) == 2  # Its own two.
+    assert ran >= set(kernels.split())
 
 
 @pytest.mark.parametrize("options", [{}, {"use_gamma": False, "use_beta": False}, {"decay": 0.5}])
