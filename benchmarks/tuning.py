@@ -1,46 +1,61 @@
-"""What tuning ResNet-50 at batch 32 costs, with an empty database and with a full one."""
+"""What the first tuning of a model costs and finds, beside timing every option as ``tune`` does."""
 
 from __future__ import annotations
 
-import statistics
+import argparse
 from typing import Any
+from unittest import mock
 
-import chainer
-from common import empty_database, in_new_process, print_machine, seconds
-from imagenet import Training
+from common import empty_database, print_machine, seconds
+from models import MODELS, Model
+from whole_steps import our_step
 
-import chainer_ub as ub
 from chainer_ub.convolution import runtime
+from chainer_ub.convolution.tuner import Tuner
 
 
-def train(steps: int) -> tuple[float, list[float]]:
-    """The seconds spent finding options (checks, timing, the database), and those of each step."""
-    chainer.global_config.ub_show_tuning = False
-    spent, find = [], runtime.shared._choose
+class Timed(runtime.Runtime):
+    """Adds up the seconds of its passes, and those among them that went to finding options."""
 
-    def timed_find(*arguments: Any) -> Any:
+    passes = tuning = 0.0
+
+    def run(self, *arguments: Any) -> None:
+        self.passes += seconds(lambda: runtime.Runtime.run(self, *arguments))
+
+    def _choose(self, *arguments: Any) -> Any:
         found: list[Any] = []
-        spent.append(seconds(lambda: found.append(find(*arguments))))
+        self.tuning += seconds(lambda: found.append(runtime.Runtime._choose(self, *arguments)))
         return found[0]
 
-    runtime.shared._choose = timed_find
-    step = Training("ResNet-50").step
-    with ub.patch():
-        times = [seconds(step) for _ in range(steps)]
-    return sum(spent), times
+
+def compare(model: Model, repeats: int) -> None:
+    step, first, thorough = our_step(model), Timed(), Timed()
+    with empty_database(), mock.patch.object(Tuner, "count_pass", lambda self: False):
+        runtime.shared = first
+        step()
+        with empty_database(), mock.patch.object(Tuner, "_survey", Tuner._study):
+            runtime.shared = thorough
+            step()
+            steps, passes = [], {first: [], thorough: []}
+            for runtime.shared in [first, thorough] * repeats:
+                runtime.shared.passes = 0.0
+                steps.append(seconds(step))
+                passes[runtime.shared].append(runtime.shared.passes)
+    cells = (f"{each.tuning / min(steps):14.1f}{min(passes[each]) * 1e3:10.1f}" for each in passes)
+    print(f"{model.title:20}", *cells, flush=True)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = ["resnet224", "densenet", "efficientnet", "unet", "cnn3d", "cnn1d"]
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=default)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
     print_machine()
-    with empty_database():
-        for state in ("cold", "warm"):
-            tuning, (first, *later) = in_new_process(train, 4)
-            step = statistics.median(later)
-            print(
-                f"{state}: tuning {tuning:.2f} s, or {tuning / step:.2f} steps of {step:.2f} s; "
-                f"the whole first step {first:.2f} s",
-                flush=True,
-            )
+    print("Steps spent tuning, and then the milliseconds of a step's convolutions")
+    print(f"{'':20} {'first tuning':>24} {'every option':>24}")
+    for name in args.models:
+        compare(MODELS[name], args.repeats)
 
 
 if __name__ == "__main__":

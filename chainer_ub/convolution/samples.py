@@ -11,7 +11,7 @@ from chainer_ub.convolution.problem import Array, Operands, Problem, Shape, Task
 from chainer_ub.native.kernels import MULTIPLICATIONS_PER_VALUE
 
 _LARGE_WORK, _LARGE_AREA = 2**28, 2**15  # Either makes an image large.
-_PATCH_SHARE, _BATCH_SHARE = 64, 8
+_PATCH_SHARE, _BATCH_SHARE = 64, 12
 _WHOLE_TILES = 12  # Rows, for tiles of any size.
 _LEAST_PATCH_WORK = 2**23  # Less would time the call itself.
 
@@ -78,15 +78,15 @@ def patch(whole: Sample, room: int) -> Sample:
 
 
 def part(whole: Sample, room: int) -> Sample:
-    """Of a few large images, an eighth of the batch, which is enough to stand for all of it."""
+    """Of a few large images, a twelfth of the batch, which is enough to stand for all of it."""
     p, axis = whole.task.problem, whole.task.problem.axes[whole.task.problem.outer]
     if whole.setup.bands > 1:
         return two_bands(whole)
     batch = len(whole.operands.x)
-    if whole.setup.size > 1 or 2 * batch >= _BATCH_SHARE or not is_large(p):
+    if whole.setup.size > 1 or 3 * batch >= _BATCH_SHARE or not is_large(p):
         return whole
     length = (
-        max(axis.out * batch // (_BATCH_SHARE * _WHOLE_TILES), 1, axis.span // 2) * _WHOLE_TILES
+        max(axis.out * batch // (_BATCH_SHARE * _WHOLE_TILES), 1, axis.span // 4) * _WHOLE_TILES
     )
     return _smaller(whole, p.with_outer(axis.cropped(length)), room) or whole
 

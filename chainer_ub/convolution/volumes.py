@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy
 
 from chainer_ub.convolution import folds
+from chainer_ub.convolution.cpu.apart import Apart
 from chainer_ub.convolution.cpu.base import CALL_SECONDS, CpuAlgorithm
 from chainer_ub.convolution.cpu.folds import CompiledMover, mix_filter
 from chainer_ub.convolution.engine import Algorithm, Engine, Kernel, Series
@@ -24,7 +25,7 @@ from chainer_ub.convolution.problem import (
     ceil_div,
 )
 
-_PIECE_BYTES = 2**22  # On a CPU. A piece is still in the cache when it is read.
+_PIECE_BYTES = 3 * 2**20  # For each thread, so that a piece is still in the cache when it is read.
 _FEWEST_POSITIONS = 2048  # In a piece, to repay reading the filter, unless that takes
 _LARGEST_PIECE_BYTES = 2**24  # more than this.
 _FEWEST_CHANNELS = 8  # Per group. With fewer, Winograd along the depth saves less than it copies.
@@ -33,14 +34,14 @@ _COPY_SECONDS, _SUM_SECONDS = 2e-10, 3e-10  # For a value of a piece, on cpu/bas
 
 
 @functools.lru_cache(maxsize=4096)
-def _fold(task: Task, points: int, size: int, is_cached: bool) -> tuple[folds.Fold, Task]:
-    """The fold, and the task of a piece."""
+def _fold(task: Task, points: int, size: int, caches: int) -> tuple[folds.Fold, Task]:
+    """The fold, and the task of a piece. So many cores' ``caches`` hold one; a GPU has none."""
     p, plane = task.problem, folds.plane_problem(task.problem, points)
     rows = ceil_div(size * folds.tile_count(p.depth or FLAT, points) * p.rows.out, task.parts)
-    if is_cached:
+    if caches:
         values = plane.in_channels * plane.in_positions + plane.out_channels * plane.positions
         row_bytes = ceil_div(values * task.itemsize, p.rows.out)
-        wanted = max(_PIECE_BYTES // row_bytes, ceil_div(_FEWEST_POSITIONS, p.columns.out))
+        wanted = max(caches * _PIECE_BYTES // row_bytes, ceil_div(_FEWEST_POSITIONS, p.columns.out))
         rows = min(rows, wanted, _LARGEST_PIECE_BYTES // row_bytes)
     fold = folds.fold(p, points, size, rows)
     alone = task.alone and fold.count(size) == 1
@@ -50,14 +51,14 @@ def _fold(task: Task, points: int, size: int, is_cached: bool) -> tuple[folds.Fo
 class Folded(Algorithm):
     """An algorithm for images, run on the pieces of volumes. No ``points`` means stacked."""
 
-    def __init__(self, inner: Algorithm, points: int, is_cached: bool) -> None:
-        self._inner, self._points, self._is_cached = inner, points, is_cached
+    def __init__(self, inner: Algorithm, points: int, caches: int) -> None:
+        self._inner, self._points, self._caches = inner, points, caches
         self._kernels = inner.kernels if isinstance(inner, CpuAlgorithm) else None
         self.name = f"depth{points}:{inner.name}" if points else inner.name
         self.is_speculative = inner.is_speculative or points > 0
 
     def _fold(self, task: Task, size: int = 1) -> tuple[folds.Fold, Task]:
-        return _fold(task, self._points, size, self._is_cached)
+        return _fold(task, self._points, size, self._caches)
 
     def _suits(self, task: Task) -> bool:
         p, depth, points = task.problem, task.problem.depth or FLAT, self._points
@@ -100,7 +101,8 @@ class Folded(Algorithm):
         if self._kernels:
             x, w, y = map(math.prod, fold.problem.shapes(fold.size))
             rate = (_SUM_SECONDS if self._points else _COPY_SECONDS) / self._kernels.threads
-            setup, each = setup + w * rate * bool(self._points), each + (x + y) * rate
+            # A filter at the points is too large for the cache sooner than a piece is.
+            setup, each = setup + 3 * w * rate * bool(self._points), each + (x + y) * rate
         return setup, fold.count(size) * (each + 2 * CALL_SECONDS)
 
     @contextmanager
@@ -161,11 +163,16 @@ class VolumeEngine(Engine):
             engine.remark,
         )
         self.probe_values, self.is_erratic = engine.probe_values, engine.is_erratic
-        self._folded = functools.cache(Folded)
+        self._folded = functools.cache(self._fold)
 
     @property
     def device(self) -> Engine:
         return self._engine
+
+    def _fold(self, inner: Algorithm, points: int) -> Algorithm:
+        if isinstance(inner, CpuAlgorithm):
+            return Apart(inner.kernels, lambda each: Folded(inner.on(each), points, each.threads))
+        return Folded(inner, points, int(self.xp is numpy))
 
     def task(self, problem: Problem, kind: Pass, operands: Operands) -> Task:
         x, w, y, _ = operands
@@ -184,7 +191,7 @@ class VolumeEngine(Engine):
         plane = task._replace(problem=folds.plane_problem(task.problem, 0))
         return [
             [
-                self._folded(each, points, self.xp is numpy)
+                self._folded(each, points)
                 for each in tier
                 for points in (0, *folds.POINT_COUNTS)
                 # What rounds much already would round too much.

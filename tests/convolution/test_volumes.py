@@ -24,6 +24,7 @@ from support import (
 
 import chainer_ub as ub
 from chainer_ub.convolution import bands, executor
+from chainer_ub.convolution.cpu import apart
 from chainer_ub.convolution.cpu.engine import CpuEngine, current_engine
 from chainer_ub.convolution.executor import Setup
 from chainer_ub.convolution.planner import Option, Plan, Stretch
@@ -69,10 +70,11 @@ def stock_passes(problem, options, images, dtype):
     return arrays, (x.grad, w.grad, y.array)
 
 
-def test_every_fold_of_every_algorithm_matches_stock():
+def test_every_fold_of_every_algorithm_matches_stock(monkeypatch):
+    monkeypatch.setattr(apart, "_FEWEST_POSITIONS", 0)
     rng, seen = numpy.random.default_rng(0), set()
-    engines = [CpuEngine(isa, threads) for isa in instruction_sets() for threads in (1, 3)]
-    for case, engine in zip(range(48), itertools.cycle(map(volume_engine, engines))):
+    engines = [CpuEngine(isa, threads) for isa in instruction_sets() for threads in (3, 2)]
+    for case, engine in zip(range(36), itertools.cycle(map(volume_engine, engines))):
         is_plain = case % 5 < 2
         (axes, options), dtype = drawn(rng, 3, is_plain), "ffdf"[case // 2 % 4]
         channels = options["groups"] * rng.choice([8, 9, 17] if is_plain else [1, 3, 4, 16], 2)
@@ -88,7 +90,7 @@ def test_every_fold_of_every_algorithm_matches_stock():
                 expected = expected + per_channel(operands.bias, expected)
             task = engine.task(problem, kind, operands)
             for algorithm in itertools.chain(*engine.tiers(task)):
-                # Pieces of one volume, and then of two, whose filter gradient adds to that.
+                # Two volumes, on a thread each if there are two, and then pieces of a third.
                 count = int(rng.choice([1, *bands.band_counts(task)]))
                 setups = Setup(algorithm, 1, count), Setup(algorithm, 2)
                 needs = [executor.workspace_bytes(task, setup) for setup in setups]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +30,10 @@ class CpuAlgorithm(Algorithm):
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
 
+    def on(self, kernels: Kernels) -> CpuAlgorithm:
+        """The same algorithm, on other threads."""
+        return type(self)(kernels)
+
     def shares(self, task: Task) -> int:
         """A small filter gives threads too little to split, so each sums its own copy."""
         p, threads = task.problem, self.kernels.threads
@@ -45,7 +50,7 @@ class CpuAlgorithm(Algorithm):
     def filter_sums(self, task: Task, w: Array, buffer: Array, accumulate: bool) -> Iterator[Array]:
         """One copy of the gradient per share, for the kernels to add to."""
         if not accumulate:
-            w.fill(0)
+            self.kernels.run("clear", ctypes.c_int64(w.size), w)
         if not len(buffer):
             yield w
             return

@@ -14,10 +14,12 @@ from pathlib import Path
 import numpy
 
 from chainer_ub.convolution.cpu import tiled
+from chainer_ub.convolution.cpu.apart import Apart
 from chainer_ub.convolution.cpu.depthwise import Depthwise
 from chainer_ub.convolution.cpu.direct import Direct
 from chainer_ub.convolution.cpu.im2col import Im2col, Pointwise
 from chainer_ub.convolution.cpu.packed import Packed
+from chainer_ub.convolution.cpu.signals import SignalWinograd
 from chainer_ub.convolution.engine import Algorithm, Engine
 from chainer_ub.convolution.problem import Array, Operands, Pass, Problem, Task
 from chainer_ub.convolution.reference import Reference
@@ -55,6 +57,7 @@ class CpuEngine(Engine):
             )
             tuned = Packed, Depthwise, Pointwise, *winograds, tiled.WideWinograd, Im2col, Direct
             self._tiers.insert(0, [algorithm(self._kernels) for algorithm in tuned])
+            self._tiers[0].append(Apart(self._kernels, SignalWinograd))
             build = f"{isa} kernels {zlib.crc32(Path(library.path(_PACKAGE)).read_bytes()):08x}"
         self.key = f"{describe()}; {build}; {threads} threads"
 

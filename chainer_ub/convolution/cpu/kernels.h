@@ -11,6 +11,7 @@
 #include "masks.h"
 #include "planes.h"
 
+#include "apart.h"
 #include "bias.h"
 #include "direct.h"
 #include "folds.h"
@@ -32,3 +33,4 @@
 #include "filters.h"
 
 #include "tiles.h"
+#include "signals.h"
