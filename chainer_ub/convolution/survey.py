@@ -18,6 +18,8 @@ from chainer_ub.native.errors import Failure, Refusal
 
 _CONTENDERS = 4
 _IN_CONTENTION = 1.7  # Times the best modelled cost.
+_PASSES = 3.0  # What a call of each contender may cost together, if there are more than two.
+_CLOSE, _WITHIN_REACH = 1.1, 1.4  # Times the best measured cost.
 _TYPICAL = 1.12  # A sample's modelled cost for an image, over its algorithm's best.
 _SHORTEST_SECONDS = 2e-4  # Modelled. A quicker sample would time the call itself.
 _OUT_OF_LINE = 1.6  # Times the least ratio of measured to modelled time.
@@ -44,7 +46,12 @@ def shortlist(
         lasting = (setup for setup in typical if model(setup)[1] >= _SHORTEST_SECONDS)
         ranked.append((best, next(lasting, typical[-1])))
     ranked.sort(key=lambda pair: pair[0])
-    return [setup for best, setup in ranked[:_CONTENDERS] if best <= _IN_CONTENTION * ranked[0][0]]
+    chosen, spent = [], 0.0
+    for rank, (best, setup) in enumerate(ranked[:_CONTENDERS]):
+        spent += sum(model(setup))
+        if best <= _IN_CONTENTION * ranked[0][0] and (rank < 2 or spent <= _PASSES * ranked[0][0]):
+            chosen.append(setup)
+    return chosen
 
 
 def measure(
@@ -68,6 +75,23 @@ def measure(
     return {setup.key for setup in modelled} - record.timings.keys()
 
 
+def _doubtful(
+    costs: Mapping[Setup, float], modelled: Mapping[Setup, float], is_cheap: bool
+) -> set[Setup]:
+    """Those that a disturbance may have met, and if it is cheap to ask again, all that may win."""
+    if len(costs) < 2:
+        return set()
+    best, favourite = min(costs.values()), min(costs, key=modelled.__getitem__)
+    usual = min(costs[setup] / modelled[setup] for setup in costs)
+    return {
+        setup
+        for setup, seconds in costs.items()
+        if seconds > _OUT_OF_LINE * usual * modelled[setup]
+        or (setup == favourite and seconds > _CLOSE * best)
+        or (is_cheap and seconds <= _WITHIN_REACH * best)
+    }
+
+
 def _race(
     engine: Engine,
     task: Task,
@@ -76,7 +100,7 @@ def _race(
     memory: Array,
     record: Record,
 ) -> None:
-    """One call each, in turns, and a second unless that is costly and the models are borne out."""
+    """One call each, in turns, and a second of those in doubt."""
     batch, positions = len(operands.x), task.problem.positions
     due = {setup: samples.part(Sample(task, setup, operands), len(memory)) for setup in modelled}
     # Page faults would be charged to the first.
@@ -97,12 +121,7 @@ def _race(
                 taken = timing.REFUSED
             found[setup] = Timing(*map(min, taken, found.get(setup, taken)))
         costs = {s: cost((t.setup, t.per_position * positions), s, batch) for s, t in found.items()}
-        ratios = {setup: costs[setup] / modelled[setup] for setup in costs}
-        is_expected = bool(costs) and min(costs, key=costs.__getitem__) == next(iter(modelled))
-        is_expected &= max(ratios.values(), default=0) <= _OUT_OF_LINE * min(
-            ratios.values(), default=0
-        )
         share = sum(s.setup.size * s.task.problem.positions for s in due.values()) / positions
-        if is_expected and (share > batch or len(costs) == 1):
-            break
+        doubtful = _doubtful(costs, modelled, is_cheap=share <= batch)
+        due = {setup: sample for setup, sample in due.items() if setup in doubtful}
     record.timings.update({setup.key: time for setup, time in found.items()})

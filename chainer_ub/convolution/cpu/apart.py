@@ -74,7 +74,8 @@ class _Share(NamedTuple):
 class Apart(CpuAlgorithm):
     """An algorithm in two forms: one for a thread alone, and one for what cannot be shared out.
 
-    On one thread, the algorithm must touch its arrays through kernels only.
+    Each micro-batch is a series of its own in both, so that their times compare. On one thread,
+    the algorithm must touch its arrays through kernels only.
     """
 
     def __init__(self, kernels: Kernels, make: Callable[[Kernels], Algorithm]) -> None:
@@ -129,8 +130,7 @@ class Apart(CpuAlgorithm):
         threads = self.kernels.threads
         if self._is_apart(task, size):
             return 0.0, CALL_SECONDS + sum(self._alone.model(task, ceil_div(size, threads)))
-        setup, each = self._together.model(task, size)
-        return setup, each * (_TOGETHER if threads > 1 else 1)
+        return 0.0, sum(self._together.model(task, size)) * (_TOGETHER if threads > 1 else 1)
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019  Algorithms last as long as the process.
     def _record(
@@ -158,16 +158,21 @@ class Apart(CpuAlgorithm):
 
     def open(self, series: Series) -> AbstractContextManager[Kernel]:
         task, size, w, bias, buffers, accumulate = series
-        if not self._is_apart(task, size):
-            return self._together.open(series)
+        is_gradient = task.kind is Pass.BACKWARD_FILTER
 
-        def run(x: Array, y: Array) -> None:
+        def together(x: Array, y: Array) -> None:
+            nonlocal accumulate
+            with self._together.open(series._replace(accumulate=accumulate)) as kernel:
+                kernel(x, y)
+            accumulate = is_gradient
+
+        def apart(x: Array, y: Array) -> None:
             nonlocal accumulate
             strides, memory = (x.strides, y.strides), buffers[0]
             replay, gradients, _ = self._record(task, size, strides, bias is not None, accumulate)
             replay(*map(address, (x, w, y, bias, memory)))
             for place in gradients:
                 numpy.add(w, task.dense(memory[place], w.shape), out=w)
-            accumulate = task.kind is Pass.BACKWARD_FILTER
+            accumulate = is_gradient
 
-        return nullcontext(run)
+        return nullcontext(apart if self._is_apart(task, size) else together)
