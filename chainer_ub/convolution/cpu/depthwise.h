@@ -87,9 +87,11 @@ APART void NAME(load_band)(char *canvas, const uint32_t *places, const NAME(Wind
 }
 
 APART void NAME(store_band)(const char *canvas, const uint32_t *places, const NAME(Window) *b,
-                            Lines *lines, i64 pace) {
+                            Lines *lines, i64 pace, int is_large) {
     const i64 count = b->count;
     real *const start = b->start;
+    const int streams = VECTOR_BYTES == 64 && is_large && (uintptr_t)start % 64 == 0 &&
+                        (count | b->area) % LANES == 0;
     i64 offsets[LANES];
     for (int l = 0; l < LANES; l++) offsets[l] = MIN(l, b->lanes - 1) * b->area;
     for (i64 next = 0; next < count; next += LANES) {
@@ -98,7 +100,8 @@ APART void NAME(store_band)(const char *canvas, const uint32_t *places, const NA
         fetch_lines(lines, pace);
         UNROLL for (int l = 0; l < LANES; l++) v[l] = PIXEL(canvas, places[i + l]);
         NAME(transpose)(v);
-        if (count >= LANES) UNROLL for (int l = 0; l < LANES; l++) AT(start + i + offsets[l]) = v[l];
+        if (streams) UNROLL for (int l = 0; l < LANES; l++) STREAM(start + i + offsets[l], v[l]);
+        else if (count >= LANES) UNROLL for (int l = 0; l < LANES; l++) AT(start + i + offsets[l]) = v[l];
         else UNROLL for (int l = 0; l < LANES; l++)
             NAME(store_where)(FIRST_BITS(count), start + offsets[l], v[l]);
     }
@@ -170,6 +173,7 @@ static void NAME(depthwise_task)(const void *job, i64 share, int thread) {
         shifts[t] = ((at.y - corner.y) * pitch + at.x - corner.x) * VECTOR_BYTES;
     }
     vec weights[MOST_TAPS + TAPS_AT_ONCE], bias = ZERO;
+    const int is_large = NAME(is_streamed)(j.target, c->images * c->target.image_step);
     Lines lines;
     NAME(Turn) next = {turns.first / each, turns.first % each / bands, turns.first % bands};
     for (i64 left = turns.count, vector = -1; left--;) {
@@ -192,7 +196,7 @@ static void NAME(depthwise_task)(const void *job, i64 share, int thread) {
         }
         lines.count = 0;
         if (left) NAME(note_window)(&lines, NAME(window_of)(d, &d->source, &c->source, j.source, next));
-        if (left && (j.is_gradient || bands == 1)) /* A large band's would crowd the cache. */
+        if (left && (j.is_gradient || (bands == 1 && !is_large))) /* A large band's would crowd the cache. */
             NAME(note_window)(&lines, NAME(window_of)(d, &d->target, &c->target, j.target, next));
         const i64 count = MIN(d->band_rows, c->grid.y - t.band * d->band_rows) * c->grid.x;
         const i64 sweeps = j.is_gradient ? CEIL_DIV(taps, TAPS_AT_ONCE) : c->phase_count;
@@ -213,8 +217,9 @@ static void NAME(depthwise_task)(const void *job, i64 share, int thread) {
             NAME(correlate_pixels)(in, shifted, count, p->taps, shifts + p->first_shift,
                                    weights + p->first_shift, &bias, &lines, pace);
         }
-        NAME(store_band)(out.start, out.pixels, &target, &lines, pace);
+        NAME(store_band)(out.start, out.pixels, &target, &lines, pace, is_large);
     }
+    END_STREAM();
 }
 
 EXPORT void NAME(depthwise)(int threads, const Depthwise *d, real *source, real *target,

@@ -123,6 +123,10 @@ class Direct(CpuAlgorithm):
     def spreads(self, task: Task) -> bool:
         return task.kind is Pass.BACKWARD_FILTER  # It multiplies the rows' ends by zeros.
 
+    def is_promising(self, task: Task) -> bool:
+        p = task.problem
+        return not p.is_pointwise or min(p.group_in, p.group_out) < _LARGEST_BLOCK
+
     def buffers(self, task: Task, size: int) -> Sequence[int]:
         job = _job(self.kernels, task, size, self.shares(task))
         return [

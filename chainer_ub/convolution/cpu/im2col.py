@@ -99,6 +99,9 @@ class Im2col(_MatrixAlgorithm):
         positions = size * task.problem.positions
         return odd_lines(positions, task.itemsize) if positions >= 128 else positions
 
+    def is_promising(self, task: Task) -> bool:
+        return not task.problem.is_pointwise
+
     def buffers(self, task: Task, size: int) -> Sequence[int] | None:
         p, pitch = task.problem, self._pitch(task, size)
         if pitch >= BLAS_INDEX_LIMIT:

@@ -46,12 +46,12 @@ INLINE int NAME(is_inside)(const NAME(Lanes) *lanes, int l, Pair at, i64 i) {
            (size_t)(at.x + i * s->stride.x + lanes->phase[l].x) < (size_t)s->plane.x;
 }
 
-/* Returns where it stopped, which is short of `last` only at the very end of the array. */
+/* Returns where it stopped: at the very end of the array, or where too few are left to repay it. */
 INLINE i64 NAME(gather_vectors)(const int step, vec *to, const NAME(Lanes) *lanes,
                                 const real *images,
                                 i64 size, NAME(Stretch) in) {
     i64 i = in.first, room = size - in.offset - lanes->highest;
-    for (; i < in.last && (i + LANES) * step <= room; i += LANES) {
+    for (; i + LANES / 8 < in.last && (i + LANES) * step <= room; i += LANES) {
         vec v[LANES];
         UNROLL for (int l = 0; l < LANES; l++)
             v[l] = NAME(load_apart)(step, images + (in.offset + i * step) + lanes->offset[l]);

@@ -17,6 +17,17 @@ APART void note_lines(Lines *lines, const void *start, i64 runs, i64 bytes, i64 
     lines->count = count;
 }
 
+/* `channels` planes of each image, between two places: an image and a position in its planes. */
+APART void note_planes(Lines *lines, const void *start, i64 channels, i64 plane_bytes,
+                       i64 image_bytes, const Pair places[2], i64 value_bytes) {
+    for (i64 image = places[0].y; image <= places[1].y; image++) {
+        const i64 from = image > places[0].y ? 0 : MAX(0, places[0].x * value_bytes);
+        const i64 to = image < places[1].y ? plane_bytes : places[1].x * value_bytes;
+        note_lines(lines, (const char *)start + image * image_bytes + from, channels,
+                   MIN(to, plane_bytes) - from, plane_bytes);
+    }
+}
+
 /* Takes up to `most` off the end, and says how many. They are then at `at + count`. */
 INLINE i64 take_lines(Lines *lines, i64 most) {
     const i64 taken = MIN(most, lines->count);

@@ -10,7 +10,7 @@ typedef struct {
     const Packed *p;
     real *source, *target, *filter, *scratch;
     const real *bias;
-    i64 is_gradient, accumulate;
+    i64 is_gradient, accumulate, streams;
 } NAME(PackedJob);
 
 /* BLOCK rows by one panel. Each vector's rows are `steps` apart in the result. */
@@ -18,7 +18,7 @@ typedef struct {
     const real *slab, *panel, *bias;
     const int32_t *table;
     const char *const *lines;
-    i64 row_step, depth, line_count, accumulate;
+    i64 row_step, depth, line_count, accumulate, streams;
     real *results[3];
     i64 steps[3];
 } NAME(Patch);
@@ -31,7 +31,7 @@ INLINE void NAME(multiply_patch_of)(const int rows, const int vectors, const NAM
         __asm__("" : "+r"(a[r])); /* Keeps the compiler from deriving it anew at each step. */
         UNROLL for (int v = 0; v < vectors; v++) {
             sums[r][v] = p->bias[r] - ZERO;
-            __builtin_prefetch(p->results[v] + r * p->steps[v], 1);
+            if (!p->streams) __builtin_prefetch(p->results[v] + r * p->steps[v], 1);
         }
     }
 #define ADD_TERM                                                                   \
@@ -54,12 +54,13 @@ INLINE void NAME(multiply_patch_of)(const int rows, const int vectors, const NAM
     }
     _Pragma("GCC unroll 2") for (const int32_t *end = p->table + p->depth; table < end;) ADD_TERM
 #undef ADD_TERM
-    const int accumulate = p->accumulate;
+    const int accumulate = p->accumulate, streams = VECTOR_BYTES == 64 && p->streams;
     UNROLL for (int v = 0; v < vectors; v++) {
         real *to = p->results[v];
         const i64 step = p->steps[v];
         if (accumulate) UNROLL for (int r = 0; r < rows; r++) sums[r][v] += AT(to + r * step);
-        UNROLL for (int r = 0; r < rows; r++) AT(to + r * step) = sums[r][v];
+        if (streams) UNROLL for (int r = 0; r < rows; r++) STREAM(to + r * step, sums[r][v]);
+        else UNROLL for (int r = 0; r < rows; r++) AT(to + r * step) = sums[r][v];
     }
 }
 
@@ -177,20 +178,16 @@ static void NAME(note_block)(Lines *lines, const Correlation *c, const NAME(Bloc
     const Shift *shifts = c->shifts + c->phases[b->phase].first_shift;
     const i64 first = b->terms.first / taps;
     const i64 channels = CEIL_DIV(b->terms.first + b->terms.count, taps) - first;
-    i64 images[2], offsets[2];
+    Pair places[2];
     for (int end = 0; end < 2; end++) {
         const Pair origin = shifts[end ? taps - 1 : 0].origin, stride = c->source.stride;
         const i64 position = b->positions.first + end * (b->positions.count - 1);
         const NAME(Walk) w = NAME(walk_from)(&c->source, c->grid, origin, position);
         const i64 y = origin.y + w.at.y * stride.y, x = origin.x + w.at.x * stride.x;
-        images[end] = w.image, offsets[end] = MAX(0, MIN(area, y * c->source.plane.x + x + end));
+        places[end] = (Pair){w.image, y * c->source.plane.x + x + end};
     }
-    for (i64 image = images[0]; image <= images[1]; image++) {
-        const i64 from = image > images[0] ? 0 : offsets[0];
-        const i64 to = image < images[1] ? area : offsets[1];
-        note_lines(lines, b->source + image * c->source.image_step + first * area + from, channels,
-                   (to - from) * REAL_BYTES, area * REAL_BYTES);
-    }
+    note_planes(lines, b->source + first * area, channels, area * REAL_BYTES,
+                c->source.image_step * REAL_BYTES, places, REAL_BYTES);
 }
 
 INLINE const real *NAME(slab_source)(const NAME(Block) *b, i64 row) {
@@ -315,7 +312,7 @@ static void NAME(multiply_block)(const NAME(PackedJob) *j, const NAME(Block) *b,
             for (i64 r = 0; j->bias && !accumulate && r < count; r++)
                 bias[r] = j->bias[(uint32_t)(b->group * c->target.channels + row + r) / rows_a_bias];
             NAME(Patch) patch = {slabs + (row - first) / BLOCK * p->slab_size, panels, bias, table,
-                                 NULL, b->inner.count, b->depth, 0, accumulate};
+                                 NULL, b->inner.count, b->depth, 0, accumulate, j->streams};
             NAME(multiply_slab)(&patch, &out, row, count, p->panel_step, &lines, pace);
         }
         lines.count = MIN(lines.count, before);
@@ -344,6 +341,7 @@ static void NAME(packed_task)(const void *job, i64 index, int thread) {
         if (!is_last) next = NAME(block_at)(&j, unit, phase, following);
         NAME(multiply_block)(&j, &b, is_last ? NULL : &next, rows, j.accumulate || b.index > first);
     }
+    END_STREAM();
 }
 
 static void NAME(fill_image)(const void *job, i64 image, int thread) {
@@ -359,7 +357,12 @@ static void NAME(fill_image)(const void *job, i64 image, int thread) {
 EXPORT void NAME(packed)(int threads, const Packed *p, real *source, real *target, real *filter,
                          real *scratch, const real *bias) {
     NAME(PackedJob) job = {p, source, target, filter, scratch, bias, 0, 0};
-    if (p->has_gaps) ub_parallel(threads, p->correlation.images, NAME(fill_image), &job);
+    const Correlation *c = &p->correlation;
+    /* Each vector must then be one cache line, and be written once. */
+    job.streams = VECTOR_BYTES == 64 && NAME(is_streamed)(target, c->images * c->target.image_step) &&
+                  c->target.stride.y * c->target.stride.x == 1 && p->depth_blocks[0] == 1 &&
+                  c->grid.y * c->grid.x % LANES == 0 && c->target.channels % 4 == 0;
+    if (p->has_gaps) ub_parallel(threads, c->images, NAME(fill_image), &job);
     ub_parallel(threads, p->row_parts * p->column_parts, NAME(packed_task), &job);
 }
 

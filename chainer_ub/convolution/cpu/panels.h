@@ -15,6 +15,8 @@ typedef struct { real *start; i64 step; } NAME(Panels);
 typedef struct {
     NAME(Panels) a, b, c;
     i64 rows, vectors, depth, transposed, accumulate;
+    Lines *lines; /* Fetched meanwhile: `pace` for each block of registers. */
+    i64 pace;
 } NAME(PanelProduct);
 
 INLINE void NAME(register_block)(const int rows, const int vectors, const NAME(PanelProduct) *p,
@@ -25,6 +27,7 @@ INLINE void NAME(register_block)(const int rows, const int vectors, const NAME(P
     const real *a[NARROW_ROWS], *b = p->b.start;
     real *c = p->c.start + row * LANES;
     vec sums[NARROW_ROWS][PANEL_VECTORS];
+    if (p->pace) fetch_lines(p->lines, p->pace);
     UNROLL for (int r = 0; r < rows; r++) {
         const size_t own = row + r;
         a[r] = p->a.start + (transposed ? own / LANES * p->a.step + own % LANES : own * LANES);
@@ -82,9 +85,10 @@ __attribute__((noinline)) static i64 NAME(across_panels)(const NAME(PanelProduct
 }
 
 static void NAME(multiply_panels)(const NAME(PanelProduct) *whole) {
-    const i64 row_blocks = CEIL_DIV(whole->rows, PANEL_ROW_BLOCK);
-    const i64 rows = CEIL_DIV(whole->rows, row_blocks * PANEL_ROWS) * PANEL_ROWS;
-    const i64 depth = CEIL_DIV(whole->depth, CEIL_DIV(whole->depth, PANEL_DEPTH) * LANES) * LANES;
+    i64 rows = whole->rows, depth = whole->depth;
+    if (rows > PANEL_ROW_BLOCK)
+        rows = CEIL_DIV(rows, CEIL_DIV(rows, PANEL_ROW_BLOCK) * PANEL_ROWS) * PANEL_ROWS;
+    if (depth > PANEL_DEPTH) depth = CEIL_DIV(depth, CEIL_DIV(depth, PANEL_DEPTH) * LANES) * LANES;
     for (i64 row = 0; row < whole->rows; row += rows)
         for (i64 d = 0; d < whole->depth; d += depth) {
             NAME(PanelProduct) p = *whole;

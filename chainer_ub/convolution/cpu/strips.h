@@ -15,7 +15,8 @@ typedef struct {
     const real *bias;
     i64 is_gradient, accumulate;
     /* The block in hand. */
-    i64 group, first, count;
+    i64 group, first, count, pace;
+    Lines *lines;
 } NAME(TileJob);
 
 INLINE i64 NAME(side_lanes)(const Side *s) {
@@ -115,7 +116,7 @@ static void NAME(load_tiles)(const void *job, i64 vector, int thread) {
         const i64 image = NAME(view_for)(&view, t, side, &s, &f);
         if (f.is_flat) {
             NAME(gather)(canvas, &lanes, images, size, image, f.corner, f.size.y * f.pitch);
-            NAME(prefetch_next_image)(0, &lanes, images, image, &f);
+            if (!j->pace) NAME(prefetch_next_image)(0, &lanes, images, image, &f);
         } else
             for (i64 y = 0; y < f.size.y; y++)
                 NAME(gather)(canvas + y * f.pitch, &lanes, images, size, image,
@@ -167,7 +168,7 @@ static void NAME(store_tiles)(const void *job, i64 vector, int thread) {
         const i64 image = NAME(view_for)(&view, t, side, &s, &f);
         if (f.is_flat) {
             NAME(scatter)(j->target, &lanes, canvas, image, f.corner, f.size.y * f.pitch);
-            NAME(prefetch_next_image)(1, &lanes, j->target, image, &f);
+            if (!j->pace) NAME(prefetch_next_image)(1, &lanes, j->target, image, &f);
         } else
             for (i64 y = 0; y < f.size.y; y++)
                 NAME(scatter)(j->target, &lanes, canvas + y * f.pitch, image,

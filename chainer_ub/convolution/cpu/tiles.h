@@ -11,9 +11,9 @@ static void NAME(multiply_lanes)(const NAME(TileJob) *j, i64 point, Range lanes,
     const NAME(Panels) weights = {filter + point * t->filter.point_step, t->filter.vector_step};
     source.start += lanes.first / LANES * source.step, target.start += vectors.first * target.step;
     NAME(PanelProduct) image = {source, weights, target, j->count, vectors.count, lanes.count, 0,
-                                accumulate};
+                                accumulate, j->lines, j->pace};
     NAME(PanelProduct) gradient = {source, target, weights, lanes.count, vectors.count, j->count, 1,
-                                   accumulate};
+                                   accumulate, j->lines, j->pace};
     NAME(multiply_panels)(j->is_gradient ? &gradient : &image);
 }
 
@@ -29,9 +29,11 @@ static void NAME(multiply_tiles)(const void *job, i64 index, int thread) {
     const NAME(TileJob) *j = job;
     const Tiles *t = j->t;
     const Side *s = &t->source, *g = &t->target;
-    const i64 point = index / t->parts, part = index % t->parts, idle = t->filter.idle[point];
     const i64 sources = s->split.y * s->split.x, targets = g->split.y * g->split.x;
-    const i64 lanes = NAME(side_lanes)(s) / sources, vectors = NAME(side_vectors)(g);
+    const i64 lanes = s->channels * s->phases.y * s->phases.x, vectors = NAME(side_vectors)(g);
+    const int is_cut = t->parts > 1; /* The smallest products would notice the divisions. */
+    const i64 point = is_cut ? index / t->parts : index, part = is_cut ? index % t->parts : 0;
+    const i64 idle = t->filter.idle[point];
     for (i64 first = 0, end = 1, done = 0; first < sources * targets; first = end++) {
         if (idle >> first & 1) {
             if (targets > 1 && !part) NAME(clear_points)(j, point, (Range){first * vectors, vectors});
@@ -41,7 +43,8 @@ static void NAME(multiply_tiles)(const void *job, i64 index, int thread) {
         const Range run = {first, end - first}, whole = {0, 1};
         const Range in = sources > 1 ? run : whole, out = sources > 1 ? whole : run;
         const Range rows = {in.first * lanes, in.count * lanes};
-        Range own = NAME(part_of)(out.count * vectors, PANEL_VECTORS, part, t->parts);
+        Range own = {0, out.count * vectors};
+        if (is_cut) own = NAME(part_of)(own.count, PANEL_VECTORS, part, t->parts);
         own.first += out.first * vectors;
         real *filter = j->filter + j->group * t->filter.group_step;
         filter += own.first * t->filter.vector_step + rows.first * LANES;
@@ -112,10 +115,43 @@ static void NAME(multiply_chunks)(const void *job, i64 index, int thread) {
         NAME(store_tiles)(j, own.first + v, thread);
 }
 
+/* The pixels under a block's tiles, which each span `reach`. */
+static void NAME(note_tiles)(const NAME(TileJob) *j, const Side *s, const real *images, i64 block,
+                             Pair reach) {
+    const Tiles *t = j->t;
+    const i64 area = s->plane.y * s->plane.x, ends[2] = {block * t->block, (block + 1) * t->block};
+    const Pair step = {s->stride.y * s->split.y, s->stride.x * s->split.x};
+    Pair places[2];
+    if (ends[0] >= t->count) return;
+    for (int end = 0; end < 2; end++) {
+        const i64 tile = MIN(ends[end], t->count) - end, row = tile / t->grid.x;
+        const i64 y = s->origin.y + (row % t->grid.y * t->tile.y + end * reach.y) * step.y - end;
+        const i64 x = s->origin.x + (tile % t->grid.x * t->tile.x + end * reach.x) * step.x;
+        places[end] = (Pair){row / t->grid.y, y * s->plane.x + x};
+    }
+    note_planes(j->lines, images + j->group * s->channels * area, s->channels, area * REAL_BYTES,
+                s->image_step * REAL_BYTES, places, REAL_BYTES);
+}
+
+/* During its products, a thread on its own fetches the pixels that it will move next. */
+static void NAME(plan_fetches)(NAME(TileJob) *j, i64 block) {
+    const Tiles *t = j->t;
+    const i64 panels = CEIL_DIV(NAME(panel_count)(t), PANEL_VECTORS);
+    const i64 rows = j->is_gradient ? NAME(side_lanes)(&t->source) : j->count;
+    const i64 depth = j->is_gradient ? j->count : NAME(side_lanes)(&t->source);
+    const i64 calls = t->points.y * t->points.x * panels * CEIL_DIV(rows, NARROW_ROWS);
+    j->lines->count = 0;
+    NAME(note_tiles)(j, &t->source, j->source, block + 1, t->points);
+    NAME(note_tiles)(j, &t->target, j->target, block + j->is_gradient, t->tile);
+    j->pace = CEIL_DIV(j->lines->count, calls * CEIL_DIV(depth, PANEL_DEPTH));
+}
+
 static void NAME(run_block)(NAME(TileJob) *j, i64 block, int threads) {
     const Tiles *t = j->t;
     const i64 sources = NAME(side_vectors)(&t->source), targets = NAME(side_vectors)(&t->target);
     j->first = block * t->block, j->count = MIN(t->block, t->count - j->first);
+    if (threads == 1 && !t->filter.chunk_vectors && t->dilate.y * t->dilate.x == 1)
+        NAME(plan_fetches)(j, block);
     ub_parallel(threads, sources + (j->is_gradient ? targets : 0), NAME(load_tiles), j);
     if (t->filter.chunk_vectors) {
         ub_parallel(threads, CEIL_DIV(targets, t->filter.chunk_vectors), NAME(multiply_chunks), j);
@@ -131,7 +167,8 @@ static void NAME(share_task)(const void *job, i64 index, int thread) {
     const Tiles *t = j.t;
     const i64 blocks = CEIL_DIV(t->count, t->block);
     const i64 share = index / t->groups;
-    j.group = index % t->groups;
+    Lines lines;
+    j.group = index % t->groups, j.lines = &lines;
     j.scratch += thread * t->thread_step;
     if (j.is_gradient) j.filter += share * t->groups * t->filter.group_step;
     for (i64 b = CUT(blocks, share, t->shares); b < CUT(blocks, share + 1, t->shares); b++) {

@@ -23,12 +23,13 @@ from chainer_ub.native.kernels import TASKS_PER_THREAD, Kernels, odd_lines, part
 
 _STRIP, _MOST_SPLIT = 64, 2  # As in strips.h.
 _CANVAS = 400  # Vectors of a strip of several rows, which then stay in the first cache level.
-_BLOCK_BYTES = 2**20  # A block's points stay in a core's own cache.
+_BLOCK_BYTES = 2**18  # A block's points, and the next one's pixels, stay in a core's own cache.
 _MOST_TILES = 1536  # In a block.
 _FEWEST_TILES = 48  # In a block, to repay reading the packed filter; twice that if it is written.
 _NEARLY = 0.75  # A thread still takes a block of its own that has this share of the fewest tiles.
 _COPIED_FILTER_BYTES = 3 * 2**20  # Threads that each sum a larger gradient gain nothing.
-_REGISTER_TILES = 6  # A block is a multiple of the rows that panels.h keeps in registers.
+_REGISTER_TILES = 6  # A block is a multiple of the rows that panels.h keeps in registers,
+_NARROW_TILES, _WIDEST_VECTOR = 8, 16  # which are more against a single vector.
 _PACKED_BYTES = 2**21  # A larger filter goes by chunks,
 _CHUNK_TILES = 128  # with up to so many tiles in a block.
 _CHUNK_BYTES = 2**19
@@ -156,9 +157,10 @@ def _divide(job: Tiles, task: Task, threads: int) -> None:
     job.team = 1 if is_private else threads
     parts = wanted if is_private else 1
     blocks = max(1, round(tiles / (block * parts))) * parts
-    job.block = min(tiles, ceil_div(tiles, blocks * _REGISTER_TILES) * _REGISTER_TILES)
+    unit = _NARROW_TILES if lanes_of(job.target) <= _WIDEST_VECTOR else _REGISTER_TILES
+    job.block = min(tiles, ceil_div(tiles, blocks * unit) * unit)
     blocks = ceil_div(tiles, job.block)
-    job.shares = min(blocks, parts) if is_gradient else blocks
+    job.shares = min(blocks, parts if is_gradient else parts * TASKS_PER_THREAD)
     job.parts = ceil_div(TASKS_PER_THREAD * job.team, area(job.points)) if job.team > 1 else 1
 
 
