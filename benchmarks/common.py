@@ -25,23 +25,28 @@ from chainer_ub.convolution.cpu.engine import current_engine
 T = TypeVar("T")
 
 
+def pair(value: int | tuple[int, int]) -> tuple[int, int]:
+    return value if isinstance(value, tuple) else (value, value)
+
+
 class Layer(NamedTuple):
     name: str
     in_channels: int
     size: int
     out_channels: int
-    kernel: int
+    kernel: int | tuple[int, int]
     stride: int = 1
-    pad: int = 0
+    pad: int | tuple[int, int] = 0
     groups: int = 1
 
     def shapes(self, batch: int) -> tuple[tuple[int, ...], ...]:
         """Of x, W and the gradient of y."""
-        out = (self.size + 2 * self.pad - self.kernel) // self.stride + 1
+        kernel, pad = pair(self.kernel), pair(self.pad)
+        out = [(self.size + 2 * p - k) // self.stride + 1 for k, p in zip(kernel, pad, strict=True)]
         return (
             (batch, self.in_channels, self.size, self.size),
-            (self.out_channels, self.in_channels // self.groups, self.kernel, self.kernel),
-            (batch, self.out_channels, out, out),
+            (self.out_channels, self.in_channels // self.groups, *kernel),
+            (batch, self.out_channels, *out),
         )
 
     def operations(self, batch: int) -> int:
@@ -73,6 +78,13 @@ SUITE = (
     Layer("VGG conv3", 256, 56, 256, 3, pad=1),
     Layer("ResNeXt", 256, 28, 256, 3, pad=1, groups=32),
     Layer("MobileNet depthwise", 128, 28, 128, 3, pad=1, groups=128),
+    Layer("ResNet 1x1, wide", 512, 7, 2048, 1),
+    Layer("CIFAR 3x3, 16", 16, 32, 16, 3, pad=1),
+    Layer("CIFAR 3x3, 512", 512, 4, 512, 3, pad=1),
+    Layer("MobileNet 1x1", 24, 56, 144, 1),
+    Layer("EfficientNet 5x5", 672, 14, 672, 5, stride=2, pad=2, groups=672),
+    Layer("Inception 1x7", 128, 17, 128, (1, 7), pad=(0, 3)),
+    Layer("DCGAN 4x4", 128, 16, 256, 4, stride=2, pad=1),
 )
 ALEXNET = (
     *SUITE[:3],
