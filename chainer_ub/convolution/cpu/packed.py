@@ -149,7 +149,7 @@ def _lay_out(kernels: Kernels, task: Task, size: int) -> tuple[_Job, float]:
     job = _Job(c, p.groups, is_transposed, has_gaps, *division)
     job.rows_a_bias = p.in_channels // task.problem.in_channels if is_transposed else 1
     job.slab_size, job.panel_step = odd_lines(_LARGEST_BLOCK * slab_row, task.itemsize), panel_step
-    panels = ceil_div(work.vectors, _PANEL_VECTORS * job.column_blocks)
+    panels = min(ceil_div(work.vectors, _PANEL_VECTORS), work.block_panels)
     job.slabs = (
         ceil_div(_RUN_BYTES, _LARGEST_BLOCK * c.taps * task.itemsize) if is_transposed else 1
     )

@@ -143,8 +143,11 @@ def _geometry(task: Task, size: int, most_points: int, lanes: int) -> Tiles:
     return job
 
 
-def _divide(job: Tiles, task: Task, threads: int) -> None:
-    """Where it can, each thread takes whole blocks, which then stay in its own cache."""
+def _divide(job: Tiles, task: Task, threads: int) -> int:
+    """Where it can, each thread takes whole blocks, which then stay in its own cache.
+
+    Returns the tiles to make room for. A part of an image, which tuning times, never needs more.
+    """
     is_gradient, tiles = task.kind is Pass.BACKWARD_FILTER, job.count
     tile_bytes = area(job.points) * (lanes_of(job.source) + lanes_of(job.target)) * task.itemsize
     filter_bytes = job.groups * job.filter.group_step * task.itemsize
@@ -162,6 +165,7 @@ def _divide(job: Tiles, task: Task, threads: int) -> None:
     blocks = ceil_div(tiles, job.block)
     job.shares = min(blocks, parts if is_gradient else parts * TASKS_PER_THREAD)
     job.parts = ceil_div(TASKS_PER_THREAD * job.team, area(job.points)) if job.team > 1 else 1
+    return int(min(tiles, ceil_div(3 * block, 2 * unit) * unit))
 
 
 def _size_filter(job: Tiles, rows: int, vectors: int, lanes: int, itemsize: int) -> None:
@@ -193,11 +197,12 @@ def lay_out(kernels: Kernels, task: Task, size: int, points: int) -> Tiles:
     _size_filter(job, lanes_of(job.source), ceil_div(lanes_of(job.target), lanes), lanes, itemsize)
     if job.filter.group_step * itemsize > _PACKED_BYTES:
         _use_chunks(job, kernels.threads, lanes, itemsize)
+        room = min(job.count, _CHUNK_TILES)
     else:
-        _divide(job, task, kernels.threads)
+        room = _divide(job, task, kernels.threads)
     for side in (job.source, job.target):
         side.start = job.thread_step
-        side.point_step = odd_lines(job.block * lanes, itemsize)
+        side.point_step = odd_lines(max(room, job.block) * lanes, itemsize)
         side.vector_step = odd_lines(area(job.points) * side.point_step, itemsize)
         job.thread_step += ceil_div(lanes_of(side), lanes) * side.vector_step
     return job
