@@ -19,6 +19,8 @@ _passed: set[tuple[Any, ...]] = set()
 class QuickChecks(chainer.FunctionNode):
     """Runs Chainer's type checks once for each kind of call. They cost as much as a tiny layer."""
 
+    makes_its_output = False
+    """Whether that is never a view of an input, though it may be a view."""
     defers = False
     """Whether ``quick.apply`` calls ``prepare_to_defer``, when it records the graph."""
 
@@ -42,6 +44,12 @@ class QuickChecks(chainer.FunctionNode):
         if call not in _passed:
             super()._check_data_type_forward(arrays)
             _remember(call)
+
+
+def is_layers_output(x: chainer.Variable) -> bool:
+    """Then no script fills its memory again, and a deferred array may read it later."""
+    node = x.creator_node
+    return isinstance(node, QuickChecks) and (node.makes_its_output or x.array.base is None)
 
 
 def _remember(call: tuple[Any, ...]) -> None:

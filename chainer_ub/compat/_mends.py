@@ -10,6 +10,7 @@ from chainer_ub.compat import (
     _communicators,
     _evaluation,
     _float16,
+    _forget,
     _hdf5,
     _iterators,
     _loss_scale,
@@ -217,8 +218,10 @@ MENDS = {
     "chainer.function_node": Mend(after=_loss_scale.mend_grad),
     "chainer.graph_optimizations.static_graph": Mend(after=_loss_scale.mend_static_graph),
     "chainer.functions.util.forget": Mend(
-        {"False, None)": "False, getattr(chainer.config, '_loss_scale', None))"}
+        {"False, None)": "False, getattr(chainer.config, '_loss_scale', None)); _count()"},
+        names={"_count": _forget.count_inner_pass},
     ),
+    "chainer._backprop_utils": Mend(after=_forget.mend_table),
     "chainer.training.updaters.parallel_updater": Mend(
         {"=self.loss_scale)\n\n": "=self.loss_scale)\n        _share_scale(model_main)\n"},
         names={"_share_scale": _loss_scale.share_scale},

@@ -7,6 +7,7 @@ import numpy
 
 from chainer_ub._arrays import Array
 from chainer_ub._chainer.terms import spare_array
+from chainer_ub.functions._context import is_unobserved
 from chainer_ub.functions._fused import kernels_for
 from chainer_ub.native.errors import Refusal
 from chainer_ub.ops.accumulation import accumulate
@@ -16,7 +17,7 @@ _FEWEST_VALUES = 2**15  # Below this, NumPy is done before a kernel starts.
 
 def _add(total: Array, term: Array) -> None:
     try:
-        if total.size >= max(_FEWEST_VALUES, 1):
+        if total.size >= _FEWEST_VALUES:
             return accumulate(kernels_for(total), total, term)
     except Refusal:
         pass
@@ -24,10 +25,7 @@ def _add(total: Array, term: Array) -> None:
 
 
 def add_in_place(terms: list[chainer.Variable]) -> None:
-    """Unless the sum must be a node: for second derivatives, a static graph or a hook."""
-    config = chainer.config
-    is_recorded = config.enable_backprop or config.schedule_func is not None
-    if len(terms) != 2 or is_recorded or chainer.get_function_hooks():
+    if len(terms) != 2 or not is_unobserved():
         return
     for kept in (0, 1):
         total = spare_array(terms, kept)

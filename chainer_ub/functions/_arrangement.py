@@ -24,6 +24,7 @@ from chainer.functions.array import (
 
 from chainer_ub._arrays import Array, Shape
 from chainer_ub._chainer.quick import variable_of
+from chainer_ub.functions._context import is_unobserved
 from chainer_ub.functions._fused import FusedNode, Op, kernels_for
 from chainer_ub.native.errors import Refusal
 from chainer_ub.native.kernels import MULTIPLICATIONS_PER_VALUE
@@ -31,12 +32,6 @@ from chainer_ub.ops import arrangement
 from chainer_ub.ops.copies import merged
 
 _FEWEST_VALUES = 2**14  # In each copy. Below this, NumPy is done before a kernel starts.
-
-
-def is_unobserved() -> bool:
-    """Whether backward may do without nodes, since no graph, schedule or hook would see them."""
-    is_recorded = chainer.config.enable_backprop or chainer.config.schedule_func is not None
-    return not (is_recorded or chainer.get_function_hooks())
 
 
 def _joined(arrays: Sequence[Array], axis: int) -> tuple[Array]:

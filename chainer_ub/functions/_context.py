@@ -67,6 +67,16 @@ def recycling(array: Array) -> AbstractContextManager[None]:
     return memory_pool() if is_large else _AS_USUAL
 
 
+def is_recorded() -> bool:
+    """Whether a backward pass must apply nodes: for second derivatives, or for a static graph."""
+    return bool(chainer.config.enable_backprop or chainer.config.schedule_func is not None)
+
+
+def is_unobserved() -> bool:
+    """Whether a backward pass may do without nodes, since not even a hook would see them."""
+    return not (is_recorded() or chainer.get_function_hooks())
+
+
 def release_memory() -> None:
     """Returns the CPU's workspace, and the memory pool's unused pages, to the system."""
     host.drop_workspace()

@@ -11,7 +11,7 @@ import numpy
 
 from chainer_ub._arrays import Array
 from chainer_ub._chainer.quick import variable_of
-from chainer_ub.functions._context import recycling
+from chainer_ub.functions._context import is_recorded, recycling
 from chainer_ub.functions._fused import FusedNode, kernels_for
 from chainer_ub.native.errors import Refusal
 from chainer_ub.ops.elementwise import elementwise
@@ -35,10 +35,10 @@ class DirectNode(FusedNode):
         return self.stock_backward(indexes, grads)
 
     def backward(self, indexes: Sequence[int], grads: Sequence[chainer.Variable]) -> Any:
-        given, config = grads[0], chainer.config
+        given = grads[0]
         gy = None if given is None else given.raw_array
         if type(gy) is numpy.ndarray and not any(self.input_layouts):
-            if config.enable_backprop or config.schedule_func is not None:
+            if is_recorded():
                 return self.recorded_backward(indexes, grads)
             try:
                 with recycling(gy):

@@ -15,7 +15,7 @@ import chainer
 
 from chainer_ub._arrays import Array
 from chainer_ub._chainer.deferred import Deferred
-from chainer_ub._chainer.layers import QuickChecks
+from chainer_ub._chainer.layers import is_layers_output
 from chainer_ub.functions._context import recycling
 from chainer_ub.functions._direct import formula
 from chainer_ub.functions._formulas import Binary, FormulaNode
@@ -56,8 +56,7 @@ class SigmoidGate(Gate):
 
     def prepare_to_defer(self, inputs: Sequence[chainer.Variable]) -> None:
         x = inputs[0]
-        # The output reads x later, so x must be a layer's, which no script fills again.
-        is_fresh = isinstance(x.creator_node, QuickChecks) and x.array.flags.aligned
+        is_fresh = is_layers_output(x) and x.array.flags.aligned
         if is_fresh and x.size >= self.fewest_values and (place := _place_of(x)) in _swishes:
             self.place = place
 

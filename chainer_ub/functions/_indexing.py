@@ -16,8 +16,7 @@ from chainer_ub._arrays import Array, Shape
 from chainer_ub._chainer import shapes
 from chainer_ub._chainer.layers import QuickChecks
 from chainer_ub._chainer.terms import spare_array
-from chainer_ub.functions._arrangement import is_unobserved
-from chainer_ub.functions._context import memory_pool
+from chainer_ub.functions._context import is_unobserved, memory_pool
 from chainer_ub.functions._fused import FusedNode, Op, kernels_for
 from chainer_ub.native.errors import Refusal
 from chainer_ub.native.kernels import MULTIPLICATIONS_PER_VALUE, Kernels

@@ -11,7 +11,7 @@ from chainer.functions.normalization import batch_normalization as stock
 from chainer.utils import argument
 
 from chainer_ub._arrays import Array
-from chainer_ub._chainer.layers import QuickChecks, normalize_by, settle_axes
+from chainer_ub._chainer.layers import QuickChecks, is_layers_output, normalize_by, settle_axes
 from chainer_ub.functions._activated import Gradient, Habit, Output
 from chainer_ub.functions._checks import on_one_device
 from chainer_ub.functions._context import recycling
@@ -90,15 +90,13 @@ class _Fused(stock.GeneralBatchNormalizationImpl):
 
 
 class BatchNormalization(QuickChecks, stock.BatchNormalization):
-    defers = True
+    makes_its_output = defers = True
     habit: Habit | None = None
 
     def prepare_to_defer(self, inputs: Sequence[chainer.Variable]) -> None:
         x, gamma, _ = inputs
-        # A deferred output reads x later, so x must not be memory that the script fills again.
-        is_fresh = isinstance(x.creator_node, QuickChecks) and x.array.base is None
         is_as_it_is = x.array.flags.carray and x.dtype == gamma.dtype and x.dtype in KERNEL_TYPES
-        if is_fresh and is_as_it_is and isinstance(gamma, chainer.Parameter):
+        if is_layers_output(x) and is_as_it_is and isinstance(gamma, chainer.Parameter):
             self.habit = vars(gamma.node).setdefault("ub_habit", Habit())
 
     def checked_options(self) -> Any:

@@ -15,12 +15,8 @@ _Accumulation: Any = structs(Path(__file__).with_suffix(".h"))["Accumulation"]
 
 def accumulate(kernels: Kernels, total: Array, term: Array) -> None:
     """``total`` is dense, has the term's shape and type, and shares no memory with it."""
-    if not (
-        term.dtype in KERNEL_TYPES
-        and term.flags.aligned
-        and term.ndim > 1
-        and term[0].flags.c_contiguous
-    ):
+    has_rows = term.size and term.ndim > 1 and term[0].flags.c_contiguous
+    if not (has_rows and term.dtype in KERNEL_TYPES and term.flags.aligned):
         raise Refusal("the term's rows are not dense, in float32 or float64")
     job = _Accumulation(len(term), term[0].size, term.strides[0] // term.itemsize)
     kernels.run("accumulate", job, total, term)

@@ -32,6 +32,7 @@ from chainer_ub.native import cudnn
 from chainer_ub.native.errors import Refusal
 from chainer_ub.native.gpu import Mode, gpu_at
 from chainer_ub.native.kernels import Kernels, instruction_set, threads_for
+from chainer_ub.ops import update
 from chainer_ub.ops.base import TOLERANCE, Device
 
 _PROBLEMS = (
@@ -100,7 +101,7 @@ def self_test(engine: Engine, tier: int, device: Device | None) -> str:
                 worst, sound = max(worst, error), sound + 1
         if not sound:
             raise RuntimeError(f"no algorithm passed in {task.kind!s}. {engine.remark}".strip())
-    for check in (op.check for op in OPS.values()):
+    for check in dict.fromkeys([*(op.check for op in OPS.values()), update.CHECK]):
         if device and check and (check.has_cudnn or engine.xp is numpy):
             if not (error := check.error(device)) <= TOLERANCE:
                 raise RuntimeError(f"{check.name} differs from its reference")

@@ -259,3 +259,18 @@ def test_a_communicator_may_bring_its_own_optimizer():
     assert chainermn.create_multi_node_optimizer("inner", "stock").communicator == "stock"
     with pytest.raises(ValueError, match="double buffering"):
         chainermn.create_multi_node_optimizer("inner", "stock", double_buffering=True)
+
+
+@pytest.mark.parametrize("uses", ["io", "oi", "oio", "ioi", "non", "ono"])
+def test_a_parameter_inside_and_outside_forget_gets_its_whole_gradient(uses):
+    w, y = chainer.Parameter(np.ones(())), chainer.Variable(np.ones(()))
+    w.grad = np.array(10.0)
+    steps = {
+        "o": lambda y: y * w,
+        "i": lambda y: F.forget(steps["o"], y),
+        "n": lambda y: F.forget(lambda z: steps["i"](z) * w, y),
+    }
+    for use in uses:
+        y = steps[use](y)
+    y.backward()
+    assert w.grad == 10 + len(uses) + uses.count("n")

@@ -317,7 +317,8 @@ def test_per_rank_snapshots_resume_bit_for_bit(folder):
         ("int4", "f", {"double_buffering": True}),
         ("onebit", "e", {}),
         ("int8", "e", {}),
-        ("auto", "f", {"warmup_steps": 4}),
+        # Its trial starts again, and the step that ends a trial has no overlap.
+        ("auto", "f", {"warmup_steps": 4, "overlap": False}),
     ]:
 
         def make(seed, codec=codec, dtype=dtype, options=options):

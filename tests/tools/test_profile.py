@@ -174,3 +174,12 @@ def test_the_exchange_its_bytes_and_a_late_rank():
             assert f"sent {sent:.1f} KiB in place of {raw:.1f} KiB" in str(profile)
         assert ("waiting for ranks" in profile.parts) == is_ours
         assert not comm.rank or profile.parts["other"] >= 0.03
+
+
+def test_it_says_why_an_update_is_not_one_pass():
+    for kind in chainer.optimizers.SGD, chainer.optimizers.AdaDelta:
+        optimizer = kind().setup(link := chainer.links.Bias(shape=(1,)))
+        with ub.patch(), ub.profile() as profile:
+            optimizer.update(lambda link=link: F.sum(link.b))
+        said = "AdaDelta's update is not one pass: the rule AdaDeltaRule" in str(profile)
+        assert said == (kind is chainer.optimizers.AdaDelta)

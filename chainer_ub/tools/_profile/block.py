@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from chainer_ub import _launcher
+from chainer_ub._chainer import updates
 from chainer_ub.tools._exchanges import traffic
 from chainer_ub.tools._profile import report
 from chainer_ub.tools._profile import timeline as timelines
@@ -65,6 +66,8 @@ class profile:
         for optimizer in watch.optimizers.values():
             if getattr(type(optimizer), "exchanges_gradients", False):
                 remarks += ["", optimizer.summary()]
+            elif reason := updates.refusals.get(optimizer):
+                remarks.append(f"{type(optimizer).__name__}'s update is not one pass: {reason}.")
         return remarks
 
     @property
