@@ -12,7 +12,7 @@ from chainer_ub.convolution import samples, timing
 from chainer_ub.convolution.database import Record, Timing
 from chainer_ub.convolution.engine import Algorithm, Engine
 from chainer_ub.convolution.executor import Setup, filter_bytes, staged_filter, workspace_bytes
-from chainer_ub.convolution.problem import Array, Operands, Pass, Task
+from chainer_ub.convolution.problem import Array, Operands, Pass, Task, ceil_div
 from chainer_ub.convolution.samples import Sample
 from chainer_ub.native.errors import Failure, Refusal
 
@@ -64,12 +64,15 @@ def measure(
 ) -> set[tuple[str, int, int]]:
     """Like ``timing.measure``, for setups with their modelled seconds for the batch."""
     needs = {setup: workspace_bytes(task, setup) or 0 for setup in modelled}
+    most = max(needs.values())
+    # Each larger workspace is fresh pages, which cost more than a pass. So it grows in leaps.
+    roomy = min(limit, 4 ** ceil_div(most.bit_length(), 2))
     try:
         with (
-            engine.workspace(max(needs.values()), limit) as memory,
+            engine.workspace(roomy, limit) as memory,
             staged_filter(task, operands, memory) as staged,
         ):
-            _race(engine, task, modelled, staged, memory, record)
+            _race(engine, task, modelled, staged, memory[:most], record)
     except MemoryError:
         return {max(needs, key=needs.__getitem__).key}
     return {setup.key for setup in modelled} - record.timings.keys()

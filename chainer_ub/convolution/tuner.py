@@ -19,6 +19,7 @@ from chainer_ub.native.errors import Refusal, warn
 
 _BAND_CHOICES = 3  # Under WR, only the tallest bands that fit are worth a look.
 _WORTH_A_LOOK, _WORTH_A_REVIEW = 2.2, 4.0  # Times the best modelled cost, on a CPU.
+_REVIEWED = 6  # Algorithms at most, besides those that have times.
 _PASSES_UNTIL_REVIEW = 16, 128, 2048, 16384  # By the record's trust.
 _SAME_PLAN = 1.15  # A review that changes the pass's time by less bears the record out.
 _STALE = 2.0  # A stored time that a review misses by more no longer holds.
@@ -230,7 +231,10 @@ class Tuner:
             return fitting
         costs = {setup: self._cost(self._modelled, setup) for setup in fitting}
         most = _WORTH_A_REVIEW * min(costs.values(), default=0)
-        names = {key[0] for key in timed} | {s.algorithm.name for s in costs if costs[s] <= most}
+        ranked = (
+            s.algorithm.name for s in sorted(costs, key=costs.__getitem__) if costs[s] <= most
+        )
+        names = {key[0] for key in timed}.union(list(dict.fromkeys(ranked))[:_REVIEWED])
         return {setup: size for setup, size in fitting.items() if setup.algorithm.name in names}
 
     def revisit(self, plan: Plan) -> list[Option]:
