@@ -247,7 +247,10 @@ class Layer:
             head, last = probe[: terms[0][0].shape[1]], probe[-1] if bias else 0
             actual = weight @ head + bias[0] * last if bias else weight @ head
             error = actual - sum((x @ head + last) @ gy for x, gy in terms)
-            return error @ error <= _PROBE_TOLERANCE[self.dtype.itemsize] ** 2 * (actual @ actual)
+            # Rounding goes with the terms' own size, however much they cancel under the probe.
+            size = sum((x * x).sum(axis=1) @ (gy * gy).sum(axis=1) for x, gy in terms)
+            tolerance = _PROBE_TOLERANCE[self.dtype.itemsize]
+            return error @ error <= tolerance**2 * (actual @ actual + size / 2)
 
     def solve_terms(self, weight: float = 1.0) -> Array:
         """As ``solve`` of the gradient times the weight, if ``terms_suffice``."""

@@ -184,3 +184,14 @@ def test_steps_follow_steady_growth_and_not_a_random_walk():
     ]
     early, late = (numpy.linalg.norm(each) for each in (moves[20:40], moves[180:]))
     assert late == pytest.approx(early, rel=0.1)
+
+
+def test_a_small_batch_is_solved_through_its_terms_however_they_cancel():
+    optimizer = KFAC().setup(layer := build(lambda: L.Linear(300, 200), "f"))
+    x, gy = (numpy.array(random(4, size), "f") for size in (300, 200))
+    layer.cleargrads()
+    F.sum(layer(1 + 1e-4 * x) * (gy - gy.mean(axis=0))).backward()
+    [block] = optimizer._preconditioner.catalog.layers
+    assert block.terms_suffice()
+    layer.W.grad += 0.01 * layer.W.array
+    assert not block.terms_suffice()
