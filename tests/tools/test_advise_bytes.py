@@ -124,7 +124,7 @@ def test_kfac():
     steps = predicted(lambda: list(prediction.kfac_steps(measured(), WORLD.size, link)))
     assert len(steps) == 7
     for step in steps:
-        comm = ub.create_communicator(step.codec, ranks_per_host=2)
+        comm = ub.create_communicator(step.codec, exchange=step.exchange, ranks_per_host=2)
         _, fresh, stale = counted(
             comm, ub.optimizers.DistributedKFAC(comm, placement=step.placement), 3
         )

@@ -34,6 +34,7 @@ class KfacStep(NamedTuple):
     sent_bytes: float
     stage_seconds: dict[str, float]
     placement: str = "owners"
+    exchange: str = "pairwise"
 
 
 class PaperStep(NamedTuple):
@@ -90,9 +91,9 @@ def all_steps(profile: Profile, ranks: int, link: Link) -> list[Step]:
 
 
 def _kfac_exchange(
-    profile: Profile, model: kfac_cost.Model, label: str, ranks: int, link: Link
+    profile: Profile, model: kfac_cost.Model, label: str, kind: str, ranks: int, link: Link
 ) -> kfac_cost.Averaging:
-    """The directions' pairwise exchange. Each is ready once backward and its solve are done."""
+    """The directions' exchange. Each is ready once backward and its solve are done."""
     measured, training, timings, sent = profile.codecs[label], profile.training, model.timings, []
     arrays = [(e.name, e.block.matrix_shape, e.dtype) for e in model.layers]
     arrays += [(name, (size,), dtype) for name, size, dtype in model.others]
@@ -102,9 +103,7 @@ def _kfac_exchange(
         codec = codec_for(measured.options, name, shape)
         sent.append(Sent(shape, codec, dtype.itemsize if codec is VERBATIM else 4))
     messages = Messages(sent, ranks, measured.options.bucket_values(ranks))
-    load = _cost.load_of(
-        messages.volume([Fill()] * len(sent)), ranks, link.ranks_per_host, "pairwise"
-    )
+    load = _cost.load_of(messages.volume([Fill()] * len(sent)), ranks, link.ranks_per_host, kind)
     work = _cost.coding_seconds(load, measured.coding, profile.codecs["exact"].coding)
     after = _cost.finish_seconds(load, link, work, [0.0] * len(messages.last_tensors))
     if not training.can_overlap or len(messages.last_tensors) < 2:
@@ -117,19 +116,22 @@ def _kfac_exchange(
 
 
 def kfac_steps(profile: Profile, ranks: int, link: Link) -> Iterator[KfacStep]:
+    """For each placement and codec, with its fastest exchange."""
     if (model := profile.kfac) is None:
         return
     codings = {label: each.coding for label, each in profile.codecs.items()}
+    kinds = [kind for kind in exchanges(ranks, link) if kind != "ring"]  # It costs accuracy.
+
+    def step(placement: str, label: str, kind: str) -> KfacStep:
+        is_averaged, options = placement == "replicated", profile.codecs[label].options
+        exchange = _kfac_exchange(profile, model, label, kind, ranks, link) if is_averaged else None
+        stages, sent = kfac_cost.predict(model, ranks, link, options, codings, exchange)
+        return KfacStep(label, sum(stages.values()), sent, stages, placement, kind)
+
     for placement, labels in KFAC_CODECS.items():
         for label in labels:
-            exchange = (
-                None
-                if placement == "owners"
-                else _kfac_exchange(profile, model, label, ranks, link)
-            )
-            options = profile.codecs[label].options
-            stages, sent = kfac_cost.predict(model, ranks, link, options, codings, exchange)
-            yield KfacStep(label, sum(stages.values()), sent, stages, placement)
+            tried = kinds if placement == "replicated" else kinds[:1]
+            yield min((step(placement, label, kind) for kind in tried), key=lambda s: s.seconds)
 
 
 def alone_seconds(profile: Profile) -> float:

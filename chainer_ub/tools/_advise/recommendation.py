@@ -57,7 +57,7 @@ def best_kfac(steps: Sequence[KfacStep]) -> KfacStep:
     return by_codec[pick(seconds, NEAR_ENOUGH)]
 
 
-def _communicator(label: str, exchange: str = "pairwise") -> str:
+def _communicator(label: str, exchange: str) -> str:
     name, options = codec_arguments(label)
     arguments = [f'"{name}"', *(f"{key}={value}" for key, value in options.items())]
     arguments += [f'exchange="{exchange}"'] * (exchange != "pairwise")
@@ -76,7 +76,7 @@ def recommend(
     if kfac and gain and best_kfac(kfac).seconds < gain * step.seconds:
         kind, chosen = "kfac", best_kfac(kfac)
         placement = f'placement="{best_kfac(kfac).placement}"'
-        code = [_communicator(chosen.codec)]
+        code = [_communicator(chosen.codec, chosen.exchange)]
         code.append(f"optimizer = ub.optimizers.DistributedKFAC(comm, {placement})")
     else:
         kind, code = "first-order", [_communicator(step.codec, step.exchange)]

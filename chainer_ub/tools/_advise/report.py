@@ -110,13 +110,15 @@ def _kfac(steps: Sequence[Advice], refresh: int) -> Iterator[str]:
         [
             (
                 step["placement"],
-                step["codec"],
+                step["codec"] + "+" * (step["exchange"] == "hierarchical"),
                 *map(_ms, (*step["stage_seconds"].values(), step["seconds"])),
                 f"{step['break_even']:.2f}",
             )
             for step in steps
         ],
     )
+    if any(step["exchange"] == "hierarchical" for step in steps):
+        yield "  + With the hierarchical exchange."
 
 
 def _recommendation(predicted: Advice) -> Iterator[str]:
