@@ -224,7 +224,8 @@ def test_directions_that_travel_during_backward_and_inverses_by_relays():
     for overlap in True, False:
         ours = DistributedKFAC(in_buckets("int4"), overlap=overlap, placement="replicated")
         counted = count_overlaps(ours.setup(wide()))
-        runs.append(run(ours, 6))
+        with ub.patch():
+            runs.append(run(ours, 6))
         assert len(counted) == 3 * overlap  # Steps 2, 4 and 5 refresh nothing.
     assert (runs[0] == runs[1]).all()
 

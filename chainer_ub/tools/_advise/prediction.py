@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 
+from chainer_ub._arrays import Shape
 from chainer_ub.collectives import _cost
 from chainer_ub.collectives._cost import Link
 from chainer_ub.collectives._operands import VERBATIM
@@ -95,6 +96,7 @@ def _kfac_exchange(
 ) -> kfac_cost.Averaging:
     """The directions' exchange. Each is ready once backward and its solve are done."""
     measured, training, timings, sent = profile.codecs[label], profile.training, model.timings, []
+    arrays: list[tuple[str, Shape, Any]]
     arrays = [(e.name, e.block.matrix_shape, e.dtype) for e in model.layers]
     arrays += [(name, (size,), dtype) for name, size, dtype in model.others]
     places = {tensor.name: place for place, tensor in enumerate(training.tensors)}
