@@ -26,7 +26,7 @@ class Deferred:
 
     def serves(self, node: chainer.FunctionNode) -> bool:
         """It may change the node's class."""
-        raise NotImplementedError
+        return False
 
     def __getitem__(self, index: int) -> Array:
         if self.is_pending:
@@ -35,3 +35,9 @@ class Deferred:
 
     def __setitem__(self, index: int, array: Array) -> None:
         self._array, self.is_pending = array, False
+
+
+def deferred_in(variable: chainer.Variable) -> Deferred | None:
+    """What stands for its array, while that is pending."""
+    held = variable._data
+    return held if type(held) is not list and held.is_pending else None

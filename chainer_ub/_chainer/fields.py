@@ -22,15 +22,18 @@ any_layout = chainer.variable._AllowArrayAccessWithNonstandardLayout
 raw_gradient = _loss_scale.gradient
 
 
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Inside, the attribute has this value."""
-    outer = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, outer)
+class replaced:
+    """Inside, the attribute has this value. Every layer enters one, so it is no generator."""
+
+    def __init__(self, owner: Any, name: str, value: Any) -> None:
+        self._owner, self._name, self._value = owner, name, value
+
+    def __enter__(self) -> None:
+        self._outer = getattr(self._owner, self._name)
+        setattr(self._owner, self._name, self._value)
+
+    def __exit__(self, *error: object) -> None:
+        setattr(self._owner, self._name, self._outer)
 
 
 def hooks_of(owner: Any) -> tuple[list[Hook], list[Hook]]:

@@ -27,6 +27,12 @@ class QuickChecks(chainer.FunctionNode):
     def prepare_to_defer(self, inputs: Sequence[chainer.Variable]) -> None:
         """The coming ``forward`` may return a ``Deferred``."""
 
+    def kept_input(self, index: int) -> Array:
+        """The array that ``get_retained_inputs`` would show, without making a variable for it."""
+        node = self.inputs[index]
+        variable = node.get_variable_or_none()
+        return node.data if variable is None else variable.raw_array
+
     def check_options(self) -> None:
         """Raises for options that would break the type checks. It is called before ``apply``."""
 

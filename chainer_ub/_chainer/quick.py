@@ -17,7 +17,7 @@ from chainer import _backprop_utils
 from chainer.variable import Variable, VariableNode, _check_grad_type
 
 from chainer_ub._arrays import Array
-from chainer_ub._chainer.deferred import Deferred
+from chainer_ub._chainer.deferred import Deferred, deferred_in
 from chainer_ub._chainer.layers import QuickChecks, check_stock_types
 
 _GLOBAL, _LOCAL = vars(chainer.global_config), chainer.config._local
@@ -122,8 +122,7 @@ def apply(proceed: Callable[..., Any], node: chainer.FunctionNode, inputs: Seque
 
 
 def _held(gradient: Variable) -> Array:
-    held = gradient._data
-    return held if type(held) is not list and held.is_pending else gradient.raw_array
+    return deferred_in(gradient) or gradient.raw_array
 
 
 def node_backward(

@@ -15,7 +15,6 @@ from typing import Any
 import chainer
 from chainer.functions.activation import clipped_relu, leaky_relu, relu
 from chainer.functions.math import clip
-from chainer.functions.normalization import batch_normalization
 
 from chainer_ub._arrays import Array, Shape
 from chainer_ub._chainer.deferred import Deferred
@@ -73,11 +72,6 @@ class Gradient(Deferred):
 
     def compute(self) -> Array:
         return self.gz * self.follower.slopes()
-
-    def serves(self, node: chainer.FunctionNode) -> bool:
-        is_gradient = type(node) is batch_normalization.BatchNormalizationGrad
-        is_own = is_gradient and node.inv_std.base is self.follower.normalized.inv_std.base
-        return is_own and not chainer.config.enable_backprop
 
 
 class _Follower(QuickChecks):

@@ -56,15 +56,17 @@ def engine_for(array: Array, multiplications: float = math.inf) -> Engine:
     return current_engine(multiplications)
 
 
-def memory_pool() -> AbstractContextManager[None]:
+def memory_pool(size: float = math.inf) -> AbstractContextManager[None]:
+    """For making NumPy arrays of so many bytes."""
+    if size < memory.SMALLEST_BYTES or memory.is_recycling.get():
+        return _AS_USUAL
     is_wanted = _settings.read(chainer.config, "ub_memory_pool")
     return memory.recycling() if is_wanted and kernels.instruction_set("native") else _AS_USUAL
 
 
 def recycling(array: Array) -> AbstractContextManager[None]:
     """The memory pool, for making arrays like this one."""
-    is_large = array.nbytes >= memory.SMALLEST_BYTES and isinstance(array, numpy.ndarray)
-    return memory_pool() if is_large else _AS_USUAL
+    return memory_pool(array.nbytes if isinstance(array, numpy.ndarray) else 0)
 
 
 def is_recorded() -> bool:

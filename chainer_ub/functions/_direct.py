@@ -50,12 +50,6 @@ class DirectNode(FusedNode):
                 pass  # Chainer's errors should not seem to follow from it.
         return self.stock_backward(indexes, grads)
 
-    def kept_input(self, index: int) -> Array:
-        """The array that ``get_retained_inputs`` would show, without making a variable for it."""
-        node = self.inputs[index]
-        variable = node.get_variable_or_none()
-        return node.data if variable is None else variable.raw_array
-
     def kept_output(self) -> Array:
         variable = (node := self.outputs[0]()) and node.get_variable_or_none()
         return self.output_data[0] if variable is None else variable.raw_array

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import chainer
@@ -24,14 +24,14 @@ from chainer.utils import conv
 from chainer_ub._arrays import Shape
 from chainer_ub._chainer.layers import QuickChecks, raw_shape, settle_outsize
 from chainer_ub._chainer.layouts import in_usual_order
+from chainer_ub._chainer.quick import variable_of
 from chainer_ub.convolution import runtime
 from chainer_ub.convolution.cudnn.engine import GpuEngine
 from chainer_ub.convolution.engine import Engine
 from chainer_ub.convolution.problem import FLAT, Array, Axis, Operands, Pass, Problem, crossed
 from chainer_ub.functions._checks import on_one_device, whole_numbers
-from chainer_ub.functions._context import Context, cudnn_mode, memory_pool
+from chainer_ub.functions._context import Context, cudnn_mode, is_unobserved, memory_pool
 from chainer_ub.functions._fused import Op
-from chainer_ub.native import memory
 
 _X, _W, _Y = Pass.BACKWARD_DATA, Pass.BACKWARD_FILTER, Pass.FORWARD
 _INPUTS = {_Y: (_X, _W), _X: (_Y, _W), _W: (_X, _Y)}
@@ -49,6 +49,31 @@ class _Layer(NamedTuple):
     """Chainer's names for the nodes of the three passes."""
 
 
+def _run(layer: _Layer, kind: Pass, inputs: Sequence[Array], dtype: Any) -> Array:
+    problem, (engine, settings, caller), layouts, _ = layer
+    shape: Shape = problem.shapes(len(inputs[0]))[kind]
+    if is_signal := inputs[0].ndim == 3:
+        shape = shape[:2] + shape[3:]
+    if layout := layouts[kind]:
+        shape = raw_shape(shape, layout)
+    with memory_pool(math.prod(shape) * dtype.itemsize if engine.xp is numpy else 0):
+        out = engine.xp.empty(shape, dtype)
+    arrays, (first, second) = [out] * 3, _INPUTS[kind]
+    arrays[first], arrays[second] = inputs[:2]
+    if any(layouts):
+        arrays = list(map(in_usual_order, arrays, layouts))
+    if is_signal:
+        arrays = [array[:, :, None] for array in arrays]
+    runtime.shared.run(engine, problem, kind, Operands(*arrays, *inputs[2:]), settings, caller)
+    return out
+
+
+def _channel_sums(engine: Engine, images: Array, dtype: Any) -> Array:
+    if images.ndim != 4:
+        images = images.reshape(*images.shape[:2], math.prod(images.shape[2:-1]), images.shape[-1])
+    return engine.sum_channels(images).astype(dtype, copy=False)
+
+
 class _PassNode(QuickChecks):
     """One of the three passes of a layer. Its derivatives are the other two."""
 
@@ -57,27 +82,9 @@ class _PassNode(QuickChecks):
 
     def _compute(self, inputs: Sequence[Array], dtype: Any) -> tuple[Array]:
         self.retain_inputs((0, 1))
-        (problem, (engine, settings, caller), layouts, _), kind = self.layer, self.kind
-        shape: Shape = problem.shapes(len(inputs[0]))[kind]
-        if is_signal := inputs[0].ndim == 3:
-            shape = shape[:2] + shape[3:]
-        if layout := layouts[kind]:
-            shape = raw_shape(shape, layout)
-        if engine.xp is numpy and math.prod(shape) * dtype.itemsize >= memory.SMALLEST_BYTES:
-            with memory_pool():
-                out = numpy.empty(shape, dtype)
-        else:
-            out = engine.xp.empty(shape, dtype)
-        if kind is not _W:  # Chainer leaves a filter's gradient untagged, to add it up.
-            self.output_layouts = (layout,)
-        arrays, (first, second) = [out] * 3, _INPUTS[kind]
-        arrays[first], arrays[second] = inputs[:2]
-        if any(layouts):
-            arrays = list(map(in_usual_order, arrays, layouts))
-        if is_signal:
-            arrays = [array[:, :, None] for array in arrays]
-        runtime.shared.run(engine, problem, kind, Operands(*arrays, *inputs[2:]), settings, caller)
-        return (out,)
+        if self.kind is not _W:  # Chainer leaves a filter's gradient untagged, to add it up.
+            self.output_layouts = (self.layer.layouts[self.kind],)
+        return (_run(self.layer, self.kind, inputs, dtype),)
 
     def backward(
         self, indexes: Sequence[int], grads: Sequence[chainer.Variable]
@@ -85,6 +92,9 @@ class _PassNode(QuickChecks):
         roles = _INPUTS[self.kind]
         problem, context, layouts, labels = self.layer
         layer = _Layer(problem, context.for_backward(), layouts, labels)
+        if type(grads[0].raw_array) is numpy.ndarray and is_unobserved():
+            found = self._gradient_arrays(layer, indexes, grads[0].raw_array)
+            return [variable_of(gradient, True) for gradient in found]
         known = {self.kind: grads[0], **dict(zip(roles, self.get_retained_inputs(), strict=True))}
 
         def gradient(index: int) -> Sequence[chainer.Variable]:
@@ -95,6 +105,17 @@ class _PassNode(QuickChecks):
             return node.apply([known[role] for role in _INPUTS[node.kind]])
 
         return [gradient(index)[0] for index in indexes]
+
+    def _gradient_arrays(self, layer: _Layer, indexes: Sequence[int], gy: Array) -> Iterator[Array]:
+        """The same, without the cost of nodes."""
+        roles = _INPUTS[self.kind]
+        known = {self.kind: gy, roles[0]: self.kept_input(0), roles[1]: self.kept_input(1)}
+        for index in indexes:
+            if index == 2:
+                yield _channel_sums(layer.context.engine, gy, self.inputs[2].dtype)
+            else:
+                inputs = [known[role] for role in _INPUTS[roles[index]]]
+                yield _run(layer, roles[index], inputs, known[roles[index]].dtype)
 
 
 class _Gradient(_PassNode):
@@ -126,9 +147,7 @@ class _BiasGradient(QuickChecks):
     def forward(self, inputs: Sequence[Array]) -> tuple[Array]:
         images = in_usual_order(inputs[0], self.layout)
         self.shape = images.shape
-        if images.ndim != 4:
-            images = images.reshape(*self.shape[:2], math.prod(self.shape[2:-1]), self.shape[-1])
-        return (self.engine.sum_channels(images).astype(self.dtype, copy=False),)
+        return (_channel_sums(self.engine, images, self.dtype),)
 
     def backward(
         self, indexes: Sequence[int], grads: Sequence[chainer.Variable]

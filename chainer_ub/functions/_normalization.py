@@ -7,18 +7,27 @@ from collections.abc import Sequence
 from typing import Any
 
 import chainer
+import numpy
 from chainer.functions.normalization import batch_normalization as stock
 from chainer.utils import argument
 
 from chainer_ub._arrays import Array
+from chainer_ub._chainer.deferred import deferred_in
 from chainer_ub._chainer.layers import QuickChecks, is_layers_output, normalize_by, settle_axes
+from chainer_ub._chainer.quick import variable_of
 from chainer_ub.functions._activated import Gradient, Habit, Output
 from chainer_ub.functions._checks import on_one_device
-from chainer_ub.functions._context import recycling
-from chainer_ub.functions._fused import FusedNode, Op, device_for
+from chainer_ub.functions._context import is_unobserved, recycling
+from chainer_ub.functions._fused import FusedNode, Op, device_for, kernels_for
 from chainer_ub.native.errors import Refusal
 from chainer_ub.ops.base import KERNEL_TYPES
-from chainer_ub.ops.normalization import CHECK, normalize, normalize_fixed, normalize_gradient
+from chainer_ub.ops.normalization import (
+    CHECK,
+    Normalized,
+    normalize,
+    normalize_fixed,
+    normalize_gradient,
+)
 
 
 def _folded(x: Array, expander: Sequence[slice | None], *vectors: Array) -> list[Array]:
@@ -35,17 +44,17 @@ def _folded(x: Array, expander: Sequence[slice | None], *vectors: Array) -> list
     return [folded, *(vector.reshape(-1) for vector in vectors)]
 
 
+def _needs_no_copy(x: Array, gamma: Array) -> bool:
+    return type(x) is numpy.ndarray and x.flags.carray and x.dtype == gamma.dtype in KERNEL_TYPES
+
+
 def _gradients(
-    x: Array, gy: Any, expander: Any, given: Sequence[Array], eps: float, fixed: bool
+    x: Array, gy: Array, expander: Any, given: Sequence[Array], eps: float, fixed: bool
 ) -> tuple[Array, Array, Array]:
     """Of x, gamma and beta. ``given`` is gamma, the mean and inv_std."""
     images, *vectors = _folded(x, expander, *given)
-    gamma, device, activation = given[0], device_for(x, CHECK), None
-    if isinstance(gy, Gradient):
-        vectors += gy.follower.normalized.scale, gy.follower.normalized.shift
-        gy, activation = gy.gz, gy.follower.activation
-    gy = gy.reshape(images.shape)
-    gx, *sums = normalize_gradient(device, images, gy, vectors, eps, fixed, activation)
+    gy, gamma = gy.reshape(images.shape), given[0]
+    gx, *sums = normalize_gradient(device_for(x, CHECK), images, gy, vectors, eps, fixed)
     ggamma, gbeta = (each.astype(gamma.dtype, copy=False).reshape(gamma.shape) for each in sums)
     return gx.reshape(x.shape), ggamma, gbeta
 
@@ -55,6 +64,8 @@ class _Fused(stock.GeneralBatchNormalizationImpl):
 
     def __init__(self, habit: Habit | None) -> None:
         self.habit = habit
+        self.found: Normalized | None = None
+        """Set if a CPU kernel took the arrays as they were."""
 
     def forward(self, **given: Any) -> tuple[Any, ...]:
         x, gamma, decay = given["x"], given["gamma"], given["decay"]
@@ -65,7 +76,9 @@ class _Fused(stock.GeneralBatchNormalizationImpl):
                 y, found = normalize(device_for(x, CHECK), *arrays, given["eps"], activation)
         except Refusal:
             return tuple(super().forward(**given))
-        mean, var, inv_std = (each.reshape(gamma.shape) for each in found[1:4])
+        if _needs_no_copy(x, gamma):
+            self.found = found
+        mean, var, inv_std = [each.reshape(gamma.shape) for each in found[1:4]]
         running_mean, running_var = given["running_mean"], given["running_var"]
         if running_mean is not None:
             count = x.size // gamma.size
@@ -95,8 +108,8 @@ class BatchNormalization(QuickChecks, stock.BatchNormalization):
 
     def prepare_to_defer(self, inputs: Sequence[chainer.Variable]) -> None:
         x, gamma, _ = inputs
-        is_as_it_is = x.array.flags.carray and x.dtype == gamma.dtype and x.dtype in KERNEL_TYPES
-        if is_layers_output(x) and is_as_it_is and isinstance(gamma, chainer.Parameter):
+        is_learnt = isinstance(gamma, chainer.Parameter)
+        if is_learnt and is_layers_output(x) and _needs_no_copy(x.array, gamma.array):
             self.habit = vars(gamma.node).setdefault("ub_habit", Habit())
 
     def checked_options(self) -> Any:
@@ -104,8 +117,26 @@ class BatchNormalization(QuickChecks, stock.BatchNormalization):
 
     def forward(self, inputs: Sequence[Array]) -> Any:
         # Each node gets its own, since Chainer's code keeps the batch's size in it for backward.
-        normalize_by(self, lambda node, inputs: _Fused(node.habit))
+        self.fused = fused = _Fused(self.habit)
+        normalize_by(self, lambda node, inputs: fused)
         return super().forward(inputs)
+
+    def backward(self, indexes: Sequence[int], grads: Sequence[chainer.Variable]) -> Any:
+        if (found := self.fused.found) is None or not is_unobserved():
+            return super().backward(indexes, grads)
+        x, gamma, gy = self.kept_input(0), self.kept_input(1), deferred_in(grads[0])
+        if isinstance(gy, Gradient) and gy.follower.normalized is found:
+            gy, activation = gy.gz, gy.follower.activation
+        else:
+            gy, activation = grads[0].array, None
+        vectors = gamma.reshape(-1), found.mean, found.inv_std, found.scale, found.shift
+        arrays = x.reshape(found.x.shape), gy.reshape(found.x.shape)
+        with recycling(x):
+            gx, *sums = normalize_gradient(
+                kernels_for(x), *arrays, vectors, self.eps, False, activation
+            )
+        gradients = gx.reshape(x.shape), *(each.reshape(gamma.shape) for each in sums)
+        return [variable_of(gradient, True) for gradient in gradients]
 
 
 class FixedBatchNormalization(FusedNode, stock.FixedBatchNormalization):

@@ -22,7 +22,7 @@ from chainer_ub._chainer.quick import variable_of
 from chainer_ub.functions._context import recycling
 from chainer_ub.functions._fused import kernels_for
 from chainer_ub.functions._products import plain_arrays
-from chainer_ub.kfac.interception import _threads as kfac_recorders
+from chainer_ub.kfac.interception import has_observers
 from chainer_ub.native.kernels import Kernels, instruction_set
 from chainer_ub.ops.base import KERNEL_TYPES, dense
 from chainer_ub.ops.recurrent import Cell, Sweep, positions
@@ -123,7 +123,7 @@ def _is_watched(cell: Cell) -> bool:
     hooks = chainer.get_function_hooks().values()
     is_hooked = not all(getattr(hook, "sees_fused_layers", False) for hook in hooks)
     is_static = chainer.config.schedule_func is not None
-    return is_hooked or is_static or (cell.gates == 1 and bool(kfac_recorders))
+    return is_hooked or is_static or (cell.gates == 1 and has_observers())
 
 
 def _array(value: Any) -> Array:

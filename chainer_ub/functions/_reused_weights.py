@@ -9,13 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import chainer
 import numpy
 
 from chainer_ub._arrays import Array
-from chainer_ub._chainer.deferred import Deferred
+from chainer_ub._chainer.deferred import Deferred, deferred_in
 from chainer_ub._chainer.quick import variable_of
-from chainer_ub._chainer.weight_terms import deferred_in
 from chainer_ub.functions._fused import kernels_for
 from chainer_ub.functions._linear import LinearFunction
 from chainer_ub.ops.matmul import matmul
@@ -62,9 +60,6 @@ class _Collected(Deferred):
         self._flush()
         total, self._sum, self._rows = self._sum, None, None
         return total
-
-    def serves(self, node: chainer.FunctionNode) -> bool:
-        return False
 
 
 def collect(

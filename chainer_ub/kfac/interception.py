@@ -87,6 +87,10 @@ def subscribe(observer: Observer) -> None:
     subscription.thread, subscription.passes = here, 0
 
 
+def has_observers() -> bool:
+    return bool(_threads)
+
+
 def backward(loss: Any, loss_scale: float | None) -> None:
     with chainer.using_device(loss.device):  # Chainer applies the scale on the current device.
         loss.backward(loss_scale=loss_scale)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from ctypes import c_void_p, py_object
 from typing import Any
 
@@ -15,6 +16,7 @@ from chainer_ub.native import library
 SMALLEST_BYTES = 2**18  # SMALLEST_BYTES in memory.c.
 # Places in NumPy's table of C functions, which never move.
 _SET_HANDLER, _DEFAULT_HANDLER = 304, 306
+is_recycling = ContextVar("is_recycling", default=False)  # NumPy keeps its handler so too.
 
 
 @functools.cache
@@ -32,19 +34,18 @@ def _switch() -> tuple[Callable[[Any], Any], Any, Any]:
 
 
 class recycling:
-    """Large arrays that this thread makes inside come from the pool, and go back to it.
-
-    It encloses every fused pass, where a generator would cost too much.
-    """
+    """Large arrays that this thread makes inside come from the pool, and go back to it."""
 
     def __enter__(self) -> None:
         set_handler, default, ours = _switch()
-        self._before = set_handler(ours)
+        self._before, self._was_recycling = set_handler(ours), is_recycling.get()
+        is_recycling.set(True)
         if self._before is not default and self._before is not ours:
             set_handler(self._before)  # Somebody else's allocator is there for a reason.
 
     def __exit__(self, *error: object) -> None:
         _switch()[0](self._before)
+        is_recycling.set(self._was_recycling)
 
 
 def trim() -> None:

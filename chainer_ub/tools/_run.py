@@ -18,6 +18,7 @@ from chainer_ub.tools import _run_options
 from chainer_ub.tools._profile import profile as Profile
 from chainer_ub.tools._run_guard import stopping_copies
 from chainer_ub.tools._run_options import NCCL
+from chainer_ub.tools._run_resuming import noticing_kfac_snapshots
 from chainer_ub.tools._run_summary import Summary
 
 
@@ -123,6 +124,8 @@ def run_program(
             from chainer_ub.tools._run_kfac import kfac_in_place
 
             parts.enter_context(kfac_in_place(_run_options.for_kfac(kfac)))
+        else:
+            parts.enter_context(noticing_kfac_snapshots())
         with profile or nullcontext():
             parts.callback(_conclude, Summary(layers), profile)
             status = program.execute()
