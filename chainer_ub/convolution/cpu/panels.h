@@ -37,20 +37,30 @@ INLINE void NAME(register_block)(const int rows, const int vectors, const NAME(P
             if (r * VECTOR_BYTES % 64 == 0) __builtin_prefetch(c + v * c_step + r * LANES, 1);
         }
     }
-    for (i64 left = p->depth, at = 0; left > 0; left -= LANES, at += a_jump, ahead += 64) {
-        UNROLL for (int v = 0; v < vectors; v++) FETCH(ahead + v * b_step * REAL_BYTES);
-        const real *end = b + MIN(left, LANES) * LANES;
-        _Pragma("GCC unroll 1") do {
-            vec row_of_b[PANEL_VECTORS];
-            UNROLL for (int v = 0; v < vectors; v++) {
-                row_of_b[v] = AT(b + v * b_step);
-                IN_REGISTER(row_of_b[v]);
-            }
-            UNROLL for (int r = 0; r < rows; r++)
-                UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += a[r][at] * row_of_b[v];
-            at += a_step;
-        } while ((b += LANES) < end);
+#define ADD_TERM(d)                                                                           \
+    {                                                                                         \
+        vec row_of_b[PANEL_VECTORS];                                                          \
+        UNROLL for (int v = 0; v < vectors; v++) {                                            \
+            row_of_b[v] = AT(b + v * b_step + d * LANES);                                     \
+            IN_REGISTER(row_of_b[v]);                                                         \
+        }                                                                                     \
+        UNROLL for (int r = 0; r < rows; r++)                                                 \
+            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] += a[r][at] * row_of_b[v];    \
+        at += a_step;                                                                         \
     }
+    i64 left = p->depth, at = 0;
+    for (; rows > 1 && left >= LANES; left -= LANES, at += a_jump, ahead += 64) {
+        UNROLL for (int v = 0; v < vectors; v++) FETCH(ahead + v * b_step * REAL_BYTES);
+        _Pragma("GCC unroll 1") for (const real *end = b + LANES * LANES; b < end; b += 2 * LANES) {
+            ADD_TERM(0)
+            ADD_TERM(1)
+        }
+    }
+    _Pragma("GCC unroll 1") for (size_t d = 1; left > 0; left--, b += LANES, d++) {
+        ADD_TERM(0)
+        if (rows == 1 && d % LANES == 0) at += a_jump;
+    }
+#undef ADD_TERM
     if (p->accumulate)
         UNROLL for (int v = 0; v < vectors; v++)
             UNROLL for (int r = 0; r < rows; r++) sums[r][v] += AT(c + v * c_step + r * LANES);

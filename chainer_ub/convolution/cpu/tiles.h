@@ -140,6 +140,8 @@ static void NAME(plan_fetches)(NAME(TileJob) *j, i64 block) {
     const i64 rows = j->is_gradient ? NAME(side_lanes)(&t->source) : j->count;
     const i64 depth = j->is_gradient ? j->count : NAME(side_lanes)(&t->source);
     const i64 calls = t->points.y * t->points.x * panels * CEIL_DIV(rows, NARROW_ROWS);
+    const i64 bytes = t->images * (t->source.image_step + t->target.image_step) * REAL_BYTES;
+    if (bytes < STREAMED_BYTES) return; /* They may be in the last cache level, and so come in time. */
     j->lines->count = 0;
     NAME(note_tiles)(j, &t->source, j->source, block + 1, t->points);
     NAME(note_tiles)(j, &t->target, j->target, block + j->is_gradient, t->tile);
