@@ -1,10 +1,10 @@
-"""Seconds to 88% test accuracy on Fashion-MNIST with the examples' ResNet, part by part.
+"""Seconds to 88% test accuracy on Fashion-MNIST, part by part.
 
-    OMP_NUM_THREADS=1 python benchmarks/shaped.py 1 2 benchmarks/headline.py
+    OMP_NUM_THREADS=1 python benchmarks/shaped.py 1 2 benchmarks/headline.py [--network wide]
 
-A contender may override its settings, as in `layers:alpha=0.002,batch=64`, which is how they were
-tuned. The learning rate rises over the fraction `warm` of `images`, falls in a line to a twentieth
-over the rest, and stays there. `--constant` has settings for a rate that never changes.
+K-FAC has its defaults and no schedule. Adam is tuned: its rate rises over the fraction `warm` of
+`images`, falls in a line to a twentieth over the rest, and stays there. A contender may override
+its settings, as in `layers:alpha=0.002,batch=64`.
 
 With one seed, all start from the same weights and see the same images in the same order. The
 accuracy is checked after every 1,280 images, once a sample of the test set comes near the target.
@@ -22,10 +22,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import chainer
+import chainer.functions as F
+import chainer.links as L
 import chainermn
 import fashion
 import numpy
@@ -39,17 +42,37 @@ from network import ResNet
 
 TARGET, NEAR, SAMPLE = 0.88, 0.865, 2000
 IMAGES_PER_CHECK, LEAST_RATE = 1280, 0.05
-ADAM = {"batch": 128, "alpha": 0.008, "beta1": 0.6, "beta2": 0.99, "images": 30720, "warm": 0.2}
-KFAC = {"batch": 128, "lr": 0.12, "damping": 0.0002, "refresh": 100, "images": 17920}
-CONSTANT_ADAM = {"batch": 128, "alpha": 0.002}
-CONSTANT_KFAC = {"batch": 256}
-PARTS: dict[str, dict[str, Any]] = {
-    "stock": {},
-    "layers": {},
-    "codec": {"codec": "int4"},
-    "kfac": {"codec": "int4"},
-    "torch": {"hook": "exact", "channels_last": True},
+BATCH = 128
+
+
+def wide_network() -> chainer.Sequential:
+    """Two convolutions under a large dense layer, as in AlexNet and VGG: 39 MB of gradients."""
+    pool = partial(F.max_pooling_2d, ksize=2, stride=2)
+    return chainer.Sequential(
+        *(L.Convolution2D(1, 32, 3, pad=1), F.relu, pool),
+        *(L.Convolution2D(32, 64, 3, pad=1), F.relu, pool),
+        *(L.Linear(3136, 3072), F.relu, L.Linear(3072, 10)),
+    )
+
+
+class Case(NamedTuple):
+    network: Callable[[], chainer.Link]
+    adam: dict[str, float]
+    codec: str
+    """For Adam. K-FAC's is int4."""
+
+
+CASES = {
+    "resnet": Case(
+        ResNet, {"alpha": 0.008, "beta1": 0.6, "beta2": 0.99, "images": 30720, "warm": 0.2}, "int4"
+    ),
+    "wide": Case(
+        wide_network,
+        {"alpha": 0.002, "beta1": 0.6, "beta2": 0.99, "images": 25600, "warm": 0.2},
+        "onebit",
+    ),
 }
+PARTS = "stock", "layers", "codec", "kfac", "torch"
 
 
 class Learner(NamedTuple):
@@ -58,14 +81,12 @@ class Learner(NamedTuple):
     count_right: Callable[[Any, Any], int]
 
 
-def with_chainer(network: ResNet, name: str, codec: str = "", **options: Any) -> Learner:
+def with_chainer(network: Any, name: str, codec: str = "", **options: Any) -> Learner:
     model = chainer.links.Classifier(network)
     model.compute_accuracy = False
     comm = ub.create_communicator(codec) if codec else chainermn.create_communicator("naive")
     if name == "kfac":
-        optimizer = ub.optimizers.DistributedKFAC(
-            comm, step="natural", placement="owners", **options
-        )
+        optimizer = ub.optimizers.DistributedKFAC(comm, **options)
     else:
         maker = ub if codec else chainermn
         optimizer = maker.create_multi_node_optimizer(chainer.optimizers.Adam(**options), comm)
@@ -82,18 +103,19 @@ def with_chainer(network: ResNet, name: str, codec: str = "", **options: Any) ->
 
 
 def with_torch(
-    network: ResNet,
+    network: Any,
     alpha: float,
-    hook: str,
-    channels_last: bool,
+    hook: str = "exact",
+    channels_last: bool = True,
     beta1: float = 0.9,
     beta2: float = 0.999,
 ) -> Learner:
     import torch
-    from torch_twin import small_resnet_twin
+    from torch_twin import small_resnet_twin, twin
 
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    local = small_resnet_twin(network).to(memory_format=layout)
+    local = small_resnet_twin(network) if isinstance(network, ResNet) else twin(network)
+    local = local.to(memory_format=layout)
     model = torch_ddp.distributed(local, hook)
     optimizer = torch.optim.Adam(model.parameters(), alpha, (beta1, beta2), fused=True)
 
@@ -113,11 +135,11 @@ def with_torch(
     return Learner(step, count_right)
 
 
-def make(name: str, seed: int, **settings: Any) -> Learner:
+def make(name: str, seed: int, case: Case, **settings: Any) -> Learner:
     numpy.random.seed(seed)
     if name == "torch":
-        return with_torch(ResNet(), **settings)
-    return with_chainer(ResNet(), name, **settings)
+        return with_torch(case.network(), **settings)
+    return with_chainer(case.network(), name, **settings)
 
 
 def batches(size: int, seed: int) -> Iterator[tuple[Any, Any]]:
@@ -144,7 +166,7 @@ def to_target(
     name: str,
     seed: int,
     most: int,
-    batch: int,
+    batch: int = BATCH,
     images: float = math.inf,
     warm: float = 0,
     **settings: Any,
@@ -168,13 +190,14 @@ def to_target(
     return most // batch // between * between, elapsed, False
 
 
-def parse(contender: str, constant: bool) -> tuple[str, dict[str, Any]]:
+def parse(contender: str, case: Case) -> tuple[str, dict[str, Any]]:
     name, _, given = contender.partition(":")
-    adam, kfac = (CONSTANT_ADAM, CONSTANT_KFAC) if constant else (ADAM, KFAC)
-    settings = {**(kfac if name == "kfac" else adam), **PARTS[name]}
+    settings: dict[str, Any] = {"codec": "int4"} if name == "kfac" else dict(case.adam)
+    if name == "codec":
+        settings["codec"] = case.codec
     for key, text in (each.split("=") for each in given.split(",") if each):
         settings[key] = text if key in ("codec", "hook") else ast.literal_eval(text)
-    return name, settings
+    return name, {"case": case, **settings}
 
 
 def main() -> None:
@@ -182,8 +205,8 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("contenders", nargs="*", default=list(PARTS))
-    parser.add_argument("--constant", action="store_true", help="no schedule for any contender")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
+    parser.add_argument("--network", choices=CASES, default="resnet")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--most", type=int, default=240_000, help="images before giving up")
     args = parser.parse_args()
     chainer.global_config.ub_show_tuning = False
@@ -191,7 +214,7 @@ def main() -> None:
     has_torch = any(contender.startswith("torch") for contender in times)
     with torch_ddp.process_group() if has_torch else contextlib.nullcontext():
         for seed, contender in itertools.product(args.seeds, times):
-            name, settings = parse(contender, args.constant)
+            name, settings = parse(contender, CASES[args.network])
             steps, seconds, arrived = to_target(name, seed, args.most, **settings)
             times[contender].append(seconds if arrived else math.inf)
             if WORLD.rank == 0:
