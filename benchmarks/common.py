@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import multiprocessing
 import os
 import re
@@ -48,11 +47,6 @@ class Layer(NamedTuple):
             (self.out_channels, self.in_channels // self.groups, *kernel),
             (batch, self.out_channels, *out),
         )
-
-    def operations(self, batch: int) -> int:
-        """Of the three passes done directly, counting a multiplication and an addition apart."""
-        _, w, y = self.shapes(batch)
-        return 6 * math.prod(y) * math.prod(w[1:])
 
     def arrays(self, batch: int) -> list[numpy.ndarray]:
         random = numpy.random.default_rng(0)

@@ -1,4 +1,4 @@
-"""Forward and both gradients of each layer of the suite, beside stock Chainer."""
+"""Forward and both gradients of each layer, beside PyTorch in the faster of its layouts."""
 
 from __future__ import annotations
 
@@ -9,12 +9,17 @@ from functools import partial
 import chainer
 import numpy
 import threadpoolctl
+import torch
 from common import SUITE, Layer, empty_database, interleaved, print_machine, thread_counts
 
 import chainer_ub as ub
-from chainer_ub.convolution import runtime
 
 STOCK, OURS = chainer.functions.convolution_2d, ub.functions.convolution_2d
+
+
+def torch_passes(layer: Layer, x: torch.Tensor, w: torch.Tensor, gy: torch.Tensor) -> None:
+    x, w = x.detach().requires_grad_(), w.detach().requires_grad_()
+    torch.conv2d(x, w, None, layer.stride, layer.pad, 1, layer.groups).backward(gy)
 
 
 def worst_error(layer: Layer, arrays: list[numpy.ndarray]) -> float:
@@ -24,36 +29,34 @@ def worst_error(layer: Layer, arrays: list[numpy.ndarray]) -> float:
     return max(float(numpy.linalg.norm(a - e) / numpy.linalg.norm(e)) for a, e in pairs)
 
 
-def run_suite(batch: int, repeats: int) -> None:
+def run_suite(args: argparse.Namespace) -> None:
     print_machine()
-    print(f"{'layer':21}{'stock ms':>9}{'ours ms':>9}{'ratio':>7}{'error':>9}  plans")
+    print(f"{'ms':21}{'PyTorch':>9}{'ours':>9}{'ratio':>7}")
     ratios = []
     for layer in SUITE:
-        arrays = layer.arrays(batch)
-        runs = {f: partial(layer.three_passes, f, *arrays) for f in (STOCK, OURS)}
-        stock, ours = interleaved(runs, repeats).values()
-        ratios.append(stock / ours)
-        plans = ", ".join(
-            "+".join(f"{option.algorithm}({option.size})" for option, _ in entry.plan.segments)
-            for entry in list(runtime.shared.entries.values())[-3:]
-        )
-        print(
-            f"{layer.name:21}{stock * 1e3:9.0f}{ours * 1e3:9.1f}{ratios[-1]:7.2f}"
-            f"{worst_error(layer, arrays):9.1e}  {plans}",
-            flush=True,
-        )
+        arrays, runs = layer.arrays(args.batch), {}
+        for layout in torch.contiguous_format, torch.channels_last:  # The change is not timed.
+            tensors = [torch.from_numpy(array).contiguous(memory_format=layout) for array in arrays]
+            runs[layout] = partial(torch_passes, layer, *tensors)
+        runs["ours"] = partial(layer.three_passes, OURS, *arrays)
+        *theirs, ours = interleaved(runs, args.repeats).values()
+        ratios.append(min(theirs) / ours)
+        error = f"{worst_error(layer, arrays):9.1e}" if args.errors else ""
+        print(f"{layer.name:21}{min(theirs) * 1e3:9.1f}{ours * 1e3:9.1f}{ratios[-1]:7.2f}{error}")
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=32)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--threads", type=int, nargs="+", help="default: one, then all")
+    parser.add_argument("--errors", action="store_true", help="against stock Chainer in float64")
     args = parser.parse_args()
     for threads in args.threads or thread_counts():
+        torch.set_num_threads(threads)
         with threadpoolctl.threadpool_limits(threads), empty_database():
-            run_suite(args.batch, args.repeats)
+            run_suite(args)
 
 
 if __name__ == "__main__":

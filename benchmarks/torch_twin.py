@@ -1,4 +1,4 @@
-"""Our models, and two of Chainer's, as PyTorch modules with the same weights."""
+"""Our models as PyTorch modules with the same weights."""
 
 from __future__ import annotations
 
@@ -59,25 +59,6 @@ def _block(block: chainer.Chain, depth: int) -> Residual:
     branch = [m for i in range(depth) for m in (twin(F.relu), *_normalized(block, i + 1))][1:]
     shortcut = _normalized(block, depth + 1) if hasattr(block, f"bn{depth + 1}") else []
     return Residual(nn.Sequential(*branch), nn.Sequential(*shortcut))
-
-
-def resnet_twin(model: L.ResNet50Layers) -> nn.Module:
-    stages = model.res2, model.res3, model.res4, model.res5
-    return nn.Sequential(
-        *(*_normalized(model, 1), twin(F.relu), nn.MaxPool2d(3, 2, ceil_mode=True)),
-        *(_block(stage[name], 3) for stage in stages for name in stage._forward),
-        *(nn.AdaptiveAvgPool2d(1), twin(model.fc6)),
-    )
-
-
-def vgg_twin(model: L.VGG16Layers) -> nn.Module:
-    layers = []
-    for name, functions in list(model.functions.items())[:-1]:  # The last is the softmax.
-        if name.startswith("pool"):
-            layers.append(nn.MaxPool2d(2, ceil_mode=True))
-        else:
-            layers += [nn.Dropout() if f is F.dropout else twin(f) for f in functions]
-    return nn.Sequential(*layers)
 
 
 def small_resnet_twin(model: chainer.Chain) -> nn.Module:

@@ -53,6 +53,7 @@ class Algorithm(abc.ABC):
     name: str
     is_speculative = False
     """Whether failing the comparison is to be expected, and so deserves no warning."""
+    calls_blas = True
 
     def spreads(self, task: Task) -> bool:
         """Whether a NaN can reach outputs that do not depend on it, on a device that can look."""
@@ -105,6 +106,10 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def workspace(self, size: int, limit: int) -> AbstractContextManager[Array]:
         """Lends ``size`` aligned bytes for one pass. The engine may keep up to ``limit``."""
+
+    def workspace_without_blas(self, size: int, limit: int) -> AbstractContextManager[Array]:
+        """The same, for an algorithm that does not call BLAS, whose threads need no holding."""
+        return self.workspace(size, limit)
 
     @abc.abstractmethod
     def clock(self) -> float:

@@ -153,10 +153,11 @@ def _plain_run(engine: Engine, task: Task, setup: Setup, repeats: int, workspace
     """Equal micro-batches without copies: the usual plan, and a tiny layer notices each step."""
     (_, inner), size = inner_task(task, setup), setup.size
     places, firsts = _places(task, setup)[3:], range(0, repeats * size, size)
+    lend = engine.workspace if setup.algorithm.calls_blas else engine.workspace_without_blas
 
     def execute(operands: Operands, limit: int) -> None:
         x, w, y, bias = operands
-        with engine.workspace(workspace, limit) as memory:
+        with lend(workspace, limit) as memory:
             own = _buffers(setup, places, memory) if places else []
             series = Series(inner, size, w, _dense_bias(task, bias), own, False)
             with setup.algorithm.open(series) as run:

@@ -88,7 +88,7 @@ def part(whole: Sample, room: int) -> Sample:
     length = (
         max(axis.out * batch // (_BATCH_SHARE * _WHOLE_TILES), 1, axis.span // 4) * _WHOLE_TILES
     )
-    return _smaller(whole, p.with_outer(axis.cropped(length)), room) or whole
+    return _smaller(whole, p.with_outer(axis.cropped(length)), room) or patch(whole, room)
 
 
 def two_bands(whole: Sample) -> Sample:

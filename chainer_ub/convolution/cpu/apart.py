@@ -83,6 +83,7 @@ class Apart(CpuAlgorithm):
         self._make, self._recorder = make, _Recorder(*kernels._replace(threads=1))
         self._together, self._alone = make(kernels), make(self._recorder)
         self.name, self.is_speculative = self._alone.name, self._alone.is_speculative
+        self.calls_blas = self._alone.calls_blas
 
     def on(self, kernels: Kernels) -> CpuAlgorithm:
         return Apart(kernels, self._make)

@@ -27,6 +27,8 @@ def move_seconds(values: int, footprint: int) -> float:
 
 
 class CpuAlgorithm(Algorithm):
+    calls_blas = False
+
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
 

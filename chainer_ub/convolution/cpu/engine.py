@@ -73,6 +73,9 @@ class CpuEngine(Engine):
     def workspace(self, size: int, limit: int) -> AbstractContextManager[Array]:
         return host.workspace(size, limit, single_blas=self._has_threads)
 
+    def workspace_without_blas(self, size: int, limit: int) -> AbstractContextManager[Array]:
+        return host.workspace(size, limit, single_blas=False)
+
     def clock(self) -> float:
         return time.perf_counter()
 

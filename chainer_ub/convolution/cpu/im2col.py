@@ -29,6 +29,8 @@ def _columns(images: int, channels: int, pitch: int, rows: Axis, columns: Axis) 
 class _MatrixAlgorithm(CpuAlgorithm):
     """A pass as a product of the filter, the input's columns and the output."""
 
+    calls_blas = True
+
     def _multiplier(
         self, task: Task, images: int, positions: int, x: Matrices, y: Matrices
     ) -> Callable[..., None]:
