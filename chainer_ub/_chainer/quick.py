@@ -205,7 +205,8 @@ def backward(proceed: Callable[..., None], outputs: Any, retain: bool, scale: An
         return proceed(outputs, retain, scale)
     table = _backprop_utils.GradTable(accumulate_grad_inputs=True)
     waiting: list[tuple[int, int, chainer.FunctionNode]] = []
-    seen, leaves = set(), set()
+    seen: set[chainer.FunctionNode] = set()
+    leaves = set()
     for y, gy in outputs:
         table.accumulate(y, gy)
     reached = [y for y, _ in outputs]

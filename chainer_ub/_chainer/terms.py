@@ -12,8 +12,11 @@ from chainer_ub._arrays import Array
 
 def _holders(terms: list[chainer.Variable], index: int) -> tuple[int, ...]:
     """The references to a term, to its list of one array, to that array, and to its base."""
-    counts = sys.getrefcount(terms[index]), sys.getrefcount(terms[index]._data)
-    counts += (sys.getrefcount(terms[index]._data[0]),)
+    counts = (
+        sys.getrefcount(terms[index]),
+        sys.getrefcount(terms[index]._data),
+        sys.getrefcount(terms[index]._data[0]),
+    )
     if terms[index]._data[0].base is None:
         return counts
     return *counts, sys.getrefcount(terms[index]._data[0].base)

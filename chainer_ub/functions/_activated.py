@@ -48,7 +48,7 @@ class Output(Deferred):
         return self.again(None)
 
     def serves(self, node: chainer.FunctionNode) -> bool:
-        ours = _follower_for(type(node))
+        ours = _follower_for(node.__class__)
         if not (ours and self.activated is not None and (activation := ours.activation_of(node))):
             return False
         node.__class__, node.activation = ours, activation

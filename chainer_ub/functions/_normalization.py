@@ -69,11 +69,13 @@ class _Fused(stock.GeneralBatchNormalizationImpl):
 
     def forward(self, **given: Any) -> tuple[Any, ...]:
         x, gamma, decay = given["x"], given["gamma"], given["decay"]
-        activation = self.habit and self.habit.activation
+        activation = habit.activation if (habit := self.habit) else None
         try:
-            arrays = _folded(x, given["expander"], gamma, given["beta"])
+            images, scale, shift = _folded(x, given["expander"], gamma, given["beta"])
             with recycling(x):
-                y, found = normalize(device_for(x, CHECK), *arrays, given["eps"], activation)
+                y, found = normalize(
+                    device_for(x, CHECK), images, scale, shift, given["eps"], activation
+                )
         except Refusal:
             return tuple(super().forward(**given))
         if _needs_no_copy(x, gamma):
@@ -89,7 +91,7 @@ class _Fused(stock.GeneralBatchNormalizationImpl):
         kept = mean, var, inv_std
         if x.itemsize == gamma.itemsize == 2:  # The second derivatives mix them with x.
             kept = tuple(each.astype(x.dtype) for each in kept)
-        y = Output(found, x.shape, self.habit, y) if activation else y.reshape(x.shape)
+        y = Output(found, x.shape, habit, y) if habit and activation else y.reshape(x.shape)
         return y, given["x_layout"], running_mean, running_var, *kept, None
 
     def backward(self, *arguments: Any) -> tuple[Any, ...]:
