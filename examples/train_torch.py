@@ -20,6 +20,8 @@ class Speller(nn.Module):
     def __init__(self, width: int = 64) -> None:
         super().__init__()
         self.letters, self.places = nn.Embedding(128, width), nn.Embedding(LENGTH, width)
+        for table in self.letters, self.places:
+            nn.init.normal_(table.weight, std=0.1)
         layer = nn.TransformerEncoderLayer(
             width, 2, 2 * width, 0, batch_first=True, norm_first=True
         )

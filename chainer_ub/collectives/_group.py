@@ -246,13 +246,17 @@ class Group:
             else:
                 host = numpy.empty(array.shape, array.dtype)
             data = host.reshape(-1).view("uint8")
-        with self.interruptible(), self.vital(), self.waiting(purpose):
-            for start in range(0, len(data), _BROADCAST_BYTES):
-                part = data[start : start + _BROADCAST_BYTES]
-                wait_for(self.backend, self.backend.broadcast(part, root))
+        self.broadcast_bytes(data, root)
         with self.agreement(purpose), on_device_of(array):
             if self.rank != root and host is not array:
                 array[...] = module_of(array).asarray(host)
+
+    def broadcast_bytes(self, data: Array, root: int = 0) -> None:
+        """A collective, in place, for bytes on the host whose number the ranks have agreed on."""
+        with self.interruptible(), self.vital(), self.waiting("broadcast an array"):
+            for start in range(0, len(data), _BROADCAST_BYTES):
+                part = data[start : start + _BROADCAST_BYTES]
+                wait_for(self.backend, self.backend.broadcast(part, root))
 
     def broadcast_object(self, value: Any, root: int = 0) -> Any:
         """A collective. The root's value, of any size, which the other ranks get a copy of."""
@@ -269,11 +273,11 @@ class Group:
         with self.interruptible(), self.vital(), self.waiting("gather every rank's values"):
             return _gather(self.backend, value)
 
-    def gather_numbers(self, numbers: Sequence[float]) -> Array:
-        """A collective. Every rank's numbers, as the rows of a float64 array."""
+    def gather_numbers(self, numbers: Sequence[float], dtype: str = "float64") -> Array:
+        """A collective. Every rank's numbers, as the rows of an array."""
         with self.interruptible(), self.vital(), self.waiting("gather every rank's numbers"):
-            table = numpy.empty((self.size, len(numbers)))
-            wait_for(self.backend, self.backend.gather(numpy.array(numbers, "d"), table))
+            table = numpy.empty((self.size, len(numbers)), dtype)
+            wait_for(self.backend, self.backend.gather(numpy.array(numbers, dtype), table))
         return table
 
     def start_leaving(self) -> Done:

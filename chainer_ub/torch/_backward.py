@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy
@@ -14,6 +14,7 @@ import torch
 from chainer_ub.torch._views import Parameters, spread
 
 _VALUES = 64
+_SAME_FACTOR = 1e-4
 _ROUNDING = 1e-2  # Of a gradient in bfloat16 that is multiplied.
 
 
@@ -73,6 +74,19 @@ class Backward:
             if (ab**2 < (1 - _ROUNDING**2) * aa * bb)[telling].any():
                 return math.nan
             return float((ab / aa)[telling].mean()) if telling.any() else None
+
+
+def edit_numbers(factor: float | None) -> dict[str, float]:
+    """For an agreement. Hand the maxima to :func:`needs_the_mean`."""
+    if factor is None or math.isnan(factor):
+        return {"edited": factor is not None, "factor": -math.inf, "-factor": -math.inf}
+    return {"edited": False, "factor": factor, "-factor": -factor}
+
+
+def needs_the_mean(most: Mapping[str, float]) -> bool:
+    """Not if all ranks have only multiplied their gradients, and by the same number."""
+    highest, lowest = most["factor"], -most["-factor"]
+    return bool(most["edited"]) or highest - lowest > _SAME_FACTOR * abs(highest)
 
 
 def _is_plain(gradient: torch.Tensor | None) -> bool:

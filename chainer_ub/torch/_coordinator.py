@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,7 +16,7 @@ from chainer_ub.collectives._pipeline import Stats
 from chainer_ub.collectives._reducer import Reducer, require_format
 from chainer_ub.collectives._tensors import Store
 from chainer_ub.torch import _gradients, _passes, _replicas, _rules
-from chainer_ub.torch._backward import Backward, Scaling
+from chainer_ub.torch._backward import Backward, Scaling, edit_numbers, needs_the_mean
 from chainer_ub.torch._means import Means, sparse_mean
 from chainer_ub.torch._scope import Scope
 from chainer_ub.torch._updates import Updates
@@ -27,7 +26,6 @@ Closure = Callable[[], Any]
 
 STATE_FORMAT = 1
 _DOUBTS = "its doubts"
-_SAME_FACTOR = 1e-4
 _EDITED = (
     "the script changes gradients between backward and step. They are now averaged as backward "
     "ends, as under DDP. To clip by the norm and keep looking ahead, use max_grad_norm"
@@ -61,7 +59,8 @@ class Coordinator:
         self._passes, self._backward = _passes.Passes(), Backward()
         self._params: Parameters = {}
         self._averaged: set[str] = set()  # By the last backward pass.
-        self._is_suspect = False  # The replicas have differed, or a step has failed half way.
+        self._have_drifted = False  # The replicas are then compared at every step.
+        self._has_failed = False  # The last step may have been taken in part.
 
     def start(self) -> None:
         """A collective. All ranks take the first one's weights, buffers and optimizer's state."""
@@ -148,8 +147,9 @@ class Coordinator:
                 loss = self._step(closure, scaling)
                 _replicas.broadcast_buffers(self._group, self._buffers())
             except Exception:
-                self._is_suspect = True
+                self._has_failed = True
                 raise
+            self._has_failed = False
             self._scope.note_weights(self._params)
         return loss
 
@@ -192,21 +192,19 @@ class Coordinator:
         self._scope.bar(facts[_DOUBTS] for facts in everyone)
         trained = _gradients.complete(self._params, everyone)
         _gradients.multiply(trained, 1 / scaling.scale)
-        most, least = terms.most["factor"], -terms.most["-factor"]
-        if terms.most["edited"] or most - least > _SAME_FACTOR * abs(most):
+        if needs_the_mean(terms.most):
             self._average_early()
         if reducer.codec is None and (reducer.trial.over or reducer.parties == 1):
             arrays = [array_of(wide(real(param.detach()))) for param in trained.values()]
             reducer.decide(arrays, self._scope.allows(self._params))
-        allowed = set() if self._warms_up() else self._scope.allowed(self._params)
+        allowed = set() if self._means.warms_up() else self._scope.allowed(self._params)
         if leaving := self._updates.weights.keys() - allowed:
             self._account(self._updates.hand_back(leaving))
         ahead = {name: param for name, param in trained.items() if name in allowed}
         others = {name: param for name, param in trained.items() if name not in allowed}
         self._average({name: param for name, param in others.items() if name not in averaged})
         if self._max_grad_norm is not None:
-            self.grad_norm, stats = _gradients.norm_of_mean(reducer, others, ahead)
-            self._account(stats)
+            self.grad_norm = _gradients.norm_of_mean(reducer, others, ahead)
             _gradients.multiply(trained, min(self._max_grad_norm / (self.grad_norm + 1e-6), 1))
         return loss, ahead
 
@@ -223,16 +221,13 @@ class Coordinator:
                 self._review(has_run, written)
             terms.facts = *self._facts("step"), *_replicas.describe(self._buffers()), *census
             terms.facts += ((_DOUBTS, tuple(self._scope.doubts.items())),)
-            terms.negotiable, factor = True, None if self._scope.wish else factor
-            tells = factor is not None and not math.isnan(factor)
+            terms.negotiable = True
             terms.most = {
                 "overflowed": scaling.overflowed,
-                "edited": factor is not None and not tells,
-                "factor": factor if factor is not None and tells else -math.inf,
-                "-factor": -factor if factor is not None and tells else -math.inf,
+                **edit_numbers(None if self._scope.wish else factor),
                 "loaded": self._passes.loaded,
                 "written": bool(written),
-                "suspect": self._is_suspect,
+                "suspect": self._have_drifted or self._has_failed,
                 **self._reducer.numbers(),
             }
         return loss, terms
@@ -245,7 +240,7 @@ class Coordinator:
         if self._updates.likeness.lost and not scope.wish:
             scope.doubt(params, _probes.UNLIKE_DATA)
         modes, passes.modes = passes.modes, set()
-        if has_run and modes:
+        if modes:
             passes.trains_in_eval = True not in modes
         elif has_run and self._updates.weights and not scope.wish:
             scope.doubt(params, _UNSEEN)
@@ -274,7 +269,7 @@ class Coordinator:
             _replicas.synchronize(self._group, dict(self._model.named_parameters()))
             what = "differed after loading, so this step only gives all ranks rank 0's"
         elif differing and not most["written"]:
-            self._is_suspect = True
+            self._have_drifted = True
             what = "had drifted apart, and now follow rank 0's. Do some ranks change them alone?"
         else:
             return True
@@ -297,9 +292,6 @@ class Coordinator:
             state["updates"]["likeness"], self._reducer.residuals = {}, Store(offsets)
             self._adopt(self._reducer, state)
 
-    def _warms_up(self) -> bool:
-        return self._reducer.steps < self._options.optimizer.get("warmup_steps", 0)
-
     def _average(self, params: Parameters) -> None:
         dense = {}
         for name, param in params.items():
@@ -309,9 +301,9 @@ class Coordinator:
                 dense[name] = param.grad
         if dense:
             # L-BFGS takes differences of gradients, in which a codec's noise would loom large.
-            exact = self._warms_up() or isinstance(self._inner, torch.optim.LBFGS)
+            exact = isinstance(self._inner, torch.optim.LBFGS)
             gentle = not (self._scope.wish is False or self._options.adagrad)
-            self._account(self._means.average(dense, exact, gentle))
+            self._account(self._means.average(dense, exact=exact, gentle=gentle))
 
     def _average_early(self) -> None:
         self._backward.at_end = self._after_backward

@@ -12,7 +12,6 @@ import torch
 from chainer_ub._arrays import to_host
 from chainer_ub.collectives import _sketch
 from chainer_ub.collectives._group import Facts
-from chainer_ub.collectives._pipeline import Stats
 from chainer_ub.collectives._reducer import Reducer
 from chainer_ub.torch._means import squared_norms
 from chainer_ub.torch._views import Parameters, array_of, order_of, wide
@@ -54,17 +53,15 @@ def multiply(params: Parameters, factor: float) -> None:
         param.grad.mul_(factor)
 
 
-def norm_of_mean(reducer: Reducer, averaged: Parameters, own: Parameters) -> tuple[float, Stats]:
+def norm_of_mean(reducer: Reducer, averaged: Parameters, own: Parameters) -> float:
     """A collective. The ranks' ``own`` gradients count by a sketch, to about 1%."""
-    stats, squares = Stats(), 0.0
-    with reducer.group.agreement("clip its gradients") as terms:
+    with reducer.group.vital():
         gradients = (param.grad for param in averaged.values())
         values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-        # The maximum, since processors of different kinds round a long sum differently.
-        terms.most["squares"] = sum(squared_norms(values))
         arrays = ((array_of(wide(p.grad.permute(order_of(p)))), 1.0) for p in own.values())
-        bins = _sketch.sketch(arrays, reducer.steps, reducer.device) if own else None
-    if bins is not None:
-        stats = reducer.exact_mean({"the sketch": bins}).conclude()
-        squares = math.fsum(numpy.square(to_host(bins), dtype="float64").tolist())
-    return math.sqrt(terms.most["squares"] + squares), stats
+        bins = to_host(_sketch.sketch(arrays, reducer.steps, reducer.device)) if own else []
+        # It is shared as well, since processors of different kinds round a long sum differently.
+        numbers = numpy.append(bins, math.sqrt(sum(squared_norms(values))))
+    table = reducer.group.gather_numbers(numbers, "float32")
+    with numpy.errstate(all="ignore"):
+        return math.hypot(*table.mean(axis=0, dtype="float64").tolist())

@@ -21,7 +21,7 @@ from chainer_ub.collectives._pipeline import Stats
 from chainer_ub.collectives._reducer import Reducer, require_format
 from chainer_ub.collectives.backends.torch import group_of
 from chainer_ub.torch._means import Means, sparse_mean
-from chainer_ub.torch._views import array_of, gpu_of, unwrapped, wide
+from chainer_ub.torch._views import array_of, gpu_of, real, unwrapped, wide
 
 STATE_FORMAT = 1
 
@@ -92,47 +92,41 @@ class QuantizationState:
     def _connect(self) -> Reducer:
         group = group_of(self.process_group, "hooks")
         reducer = Reducer(group, Options.agreed(group, self._codec, self._options))
-        reducer.check_patterns(list(self._names.values()))
-        self._means = Means(reducer)
+        with group.agreement("load the hook's state"):
+            reducer.check_patterns(list(self._names.values()))
+            self._load(reducer, self._loaded)
         return reducer
 
-    def _begin_step(self, reducer: Reducer) -> None:
-        with reducer.group.agreement("begin a backward pass") as terms:
-            loaded, self._loaded = self._loaded, None
-            if loaded is not None:
-                reducer.load_state_dict(loaded["exchange"])
-                self._means = Means(reducer, loaded["norms"])
-            terms.most = reducer.numbers()
-        reducer.adopt(terms.most)
-        self._step = Stats()
-        if reducer.codec is None and reducer.trial.over:
-            arrays = [array_of(wide(each.detach())) for each in self._names]
-            reducer.decide(arrays, look_ahead=False)
+    def _load(self, reducer: Reducer, state: Mapping[str, Any] | None) -> None:
+        if state is not None:
+            reducer.load_state_dict(state["exchange"])
+        self._means, self._loaded = Means(reducer, state["norms"] if state else {}), None
 
     def _average(
-        self, gradients: dict[str, torch.Tensor], first: bool, last: bool, scale: float
+        self, gradients: dict[str, torch.Tensor], is_last: bool, scale: float
     ) -> torch.Tensor | None:
         """In place, but for a sparse gradient, which is alone in its bucket and is returned."""
         reducer = self._reducer = self._reducer or self._connect()
         reducer.device, (some, *_), mean = gpu_of(gradients.values()), gradients.values(), None
-        if first:
-            self._begin_step(reducer)
         if some.is_sparse:
             mean = sparse_mean(reducer.group, some)
         else:
-            exact = reducer.steps < reducer.options.optimizer.get("warmup_steps", 0)
-            stats = self._means.average(gradients, exact, gentle=False, scale=scale)
+            stats = self._means.average(gradients, scale=scale, adopts=True)
             self._step.add(stats)
             self.stats.add(stats)
-        if last:
+        if is_last:
             reducer.count_step(self._step)
+            self._step = Stats()
+            if reducer.codec is None and reducer.trial.over:
+                arrays = [array_of(wide(real(each.detach()))) for each in self._names]
+                reducer.decide(arrays, look_ahead=False)
         return mean
 
     def _start(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         flat = bucket.buffer()
         names = [self._names.setdefault(p, f"#{len(self._names)}") for p in bucket.parameters()]
         gradients = dict(zip(names, [flat] if flat.is_sparse else bucket.gradients(), strict=True))
-        place = bucket.index() == 0, bucket.is_last()
+        is_last = bucket.is_last()
         scale = 1.0 if self._scaler is None else self._scaler.get_scale()
         stream = torch.cuda.current_stream(flat.device) if flat.is_cuda else None
         filled = None if stream is None else stream.record_event()
@@ -141,7 +135,7 @@ class QuantizationState:
         def work() -> None:
             try:
                 with _beside(flat.device, filled), on_stream_of([flat]), torch.no_grad():
-                    mean = self._average(gradients, *place, scale)
+                    mean = self._average(gradients, is_last, scale)
                     future.set_result(flat if mean is None else mean)
             except Exception as error:
                 future.set_exception(error)
@@ -153,7 +147,7 @@ class QuantizationState:
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's residuals, which ``torch.load`` takes. Call it between steps."""
-        if self._loaded is not None or self._reducer is None:
+        if self._reducer is None:
             return with_tensors(self._loaded or {"format": STATE_FORMAT})
         exchange, norms = self._reducer.state_dict(), dict(self._means.norms)
         return with_tensors({"format": STATE_FORMAT, "exchange": exchange, "norms": norms})
@@ -163,10 +157,13 @@ class QuantizationState:
         require_format("hook's state", state, STATE_FORMAT)
         if state.keys() not in ({"format"}, {"format", "exchange", "norms"}):
             raise ValueError(f"this is no hook's state: it has {', '.join(state)}")
-        if "exchange" in state:
-            self._loaded = with_arrays(state)
+        loaded = with_arrays(state) if "exchange" in state else None
+        if self._reducer is None:
+            self._loaded = loaded
+        elif loaded is None:  # It was saved before the first step.
+            self._reducer.start_anew(0)
         else:
-            self._loaded, self._reducer = None, None
+            self._load(self._reducer, loaded)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is unconnected, and on the default process group, as that cannot be pickled."""

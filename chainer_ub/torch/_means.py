@@ -45,13 +45,23 @@ class Means:
     def __init__(self, reducer: Reducer, norms: Mapping[str, float] = {}) -> None:
         self._reducer, self.norms = reducer, dict(norms)
 
+    def warms_up(self) -> bool:
+        return self._reducer.steps < self._reducer.options.optimizer.get("warmup_steps", 0)
+
     def average(
-        self, gradients: Mapping[str, torch.Tensor], exact: bool, gentle: bool, scale: float = 1
+        self,
+        gradients: Mapping[str, torch.Tensor],
+        *,
+        exact: bool = False,
+        gentle: bool = False,
+        scale: float = 1,
+        adopts: bool = False,
     ) -> Stats:
         """A collective, in place. It is no step of the schedule.
 
         A gradient that is zero on all ranks stays so and keeps its residual, since the parameter
-        may be unused, and what is sent for it thrown away.
+        may be unused, and what is sent for it thrown away. With ``adopts``, the ranks also find
+        out whether each has loaded its own state.
         """
         reducer, group = self._reducer, self._reducer.group
         with group.agreement("average gradients") as terms:
@@ -62,11 +72,16 @@ class Means:
             arrays = [array_of(each) for each in plain]
             tensors = [Tensor.of(*pair) for pair in zip(gradients, arrays, strict=True)]
             norms = [norm / scale**2 for norm in squared_norms(plain)]
-            terms.facts = *reducer.facts(), ("the step", reducer.steps)
+            terms.facts = reducer.facts()
             for tensor, each in zip(tensors, given, strict=True):
                 terms.facts += ((f"the gradient of {tensor.name}", (each.dtype, tensor.shape)),)
             # A rank that has joined no longer updates its scale.
-            terms.most = {"zeros": 0 in norms, "scale": scale}
+            terms.most = {"zeros": 0 in norms, "scale": scale, **reducer.numbers()}
+        if adopts:
+            reducer.adopt(terms.most)
+        elif terms.most["steps"] != -terms.most["-steps"]:
+            raise ValueError("the ranks are at different steps: load the state on all of them")
+        exact = exact or self.warms_up()
         sent = list(range(len(tensors)))
         if terms.most["zeros"]:
             unused = [norm == 0 and not each.any() for norm, each in zip(norms, plain, strict=True)]

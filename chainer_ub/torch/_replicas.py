@@ -65,7 +65,9 @@ def broadcast_buffers(group: Group, buffers: Tensors) -> None:
             by_device.setdefault(each.device.type, []).append(_bits(each))
     for small in by_device.values():
         parts = [each.contiguous().view(-1).view(torch.uint8) for each in small]
-        group.broadcast(array_of(joined := torch.cat(parts)))
-        received = joined.split([len(part) for part in parts]) if group.rank else ()
+        group.broadcast_bytes(array_of(joined := torch.cat(parts).cpu()))
+        received = (
+            joined.to(small[0].device).split([len(part) for part in parts]) if group.rank else ()
+        )
         for each, part in zip(small, received, strict=False):
             each.copy_(part.view(each.dtype).view(each.shape))

@@ -55,8 +55,10 @@ class Scope:
         reducer = self._reducer
         if reducer.parties == 1 or reducer.options.adagrad or self.wish is not None:
             return reducer.parties > 1 and bool(self.wish)
-        codecs = reducer.codec, *(codec for _, codec in reducer.options.per_parameter)
-        return any(codec is None or codec.needs_look_ahead for codec in codecs)
+        return any(codec is None or codec.needs_look_ahead for codec in self._codecs())
+
+    def _codecs(self) -> list[Codec | None]:
+        return [self._reducer.codec, *(codec for _, codec in self._reducer.options.per_parameter)]
 
     def doubt(self, names: Iterable[str], reason: str) -> None:
         self.doubts = {name: reason for name in names if name not in self.barred} | self.doubts
@@ -68,6 +70,8 @@ class Scope:
         return bool(self.wish) or self._codec_of(name, param).needs_look_ahead
 
     def _held_back(self, params: Parameters) -> dict[str, Array]:
+        if not any(isinstance(codec, _Sparse) for codec in self._codecs()):
+            return {}
         free = {n: p for n, p in params.items() if n not in self.barred and n not in self.doubts}
         return {n: _probe(p) for n, p in free.items() if isinstance(self._codec_of(n, p), _Sparse)}
 

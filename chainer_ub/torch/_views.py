@@ -55,7 +55,8 @@ def inverse(order: Sequence[int]) -> Order:
 def spread(tensor: torch.Tensor, count: int) -> torch.Tensor:
     """The values that ``spread_values`` takes of its array, in any type and layout."""
     flat = (tensor if tensor.is_contiguous() else tensor.permute(order_of(tensor))).reshape(-1)
-    return flat[:: len(flat) // count | 1][:count]
+    stride = flat.numel() // count | 1
+    return flat[: stride * count : stride]
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:

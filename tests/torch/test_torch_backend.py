@@ -17,6 +17,7 @@ from torch_models import loss_of, mlp, saved, train, wrapped
 import chainer_ub.torch as ubt
 from chainer_ub import codecs
 from chainer_ub.collectives import Allreduce
+from chainer_ub.collectives.backends import torch as backend
 
 ROOT = Path(__file__).parents[2]
 
@@ -26,6 +27,9 @@ def test_every_codec_and_route_loses_nothing_and_gives_all_ranks_the_same():
     torch.manual_seed(dist.get_rank())
     for number, name in enumerate(codecs.names()):
         route = {"exchange": ("pairwise", "ring", "hierarchical")[number % 3], "ranks_per_host": 2}
+        backend._FEW_RANKS = (
+            16 if number % 2 else 0
+        )  # Both ways to gather; the last is the default.
         allreduce = Allreduce(name, bucket_size="8k", error_feedback=True, **route)
         given, total = [torch.randn(37, 131), torch.randn(2), torch.randn(0), torch.randn(())], 0
         for flush in False, False, True:

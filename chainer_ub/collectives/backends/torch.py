@@ -5,7 +5,6 @@ Gloo's ranks need no rules for leaving: when one ends, its sockets close, and th
 
 from __future__ import annotations
 
-import atexit
 import datetime
 import os
 import pickle
@@ -14,8 +13,8 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy
@@ -27,16 +26,24 @@ from chainer_ub.collectives import _waiting
 from chainer_ub.collectives._group import Group
 from chainer_ub.collectives.backends import Addressed, Done, Transfer
 
-_NOTE_TAG, _UNUSED_TAG = 2**20, 2**20 + 1
+_GATHER_TAG, _NOTE_TAG, _UNUSED_TAG = range(2**20, 2**20 + 3)
+_FEW_RANKS = 16
 _NOTE_BYTES = 1024
 _DRAIN_SECONDS = 0.5
 
 _groups: weakref.WeakKeyDictionary[Any, dict[str, Group]] = weakref.WeakKeyDictionary()
-os.register_at_fork(after_in_child=_groups.clear)  # A forked process is no rank.
 
 
 def _lost(cause: Exception) -> RuntimeError:
     return RuntimeError(f"another rank has exited, failed or not come in time: {cause}")
+
+
+@contextmanager
+def _reaching_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise _lost(error) from None
 
 
 def _tensor(array: Array) -> torch.Tensor:
@@ -141,8 +148,8 @@ class Gloo:
     def free(self) -> None:
         """The sockets close along with this object."""
 
-    def _collective(self, work: Any) -> Done:
-        return self._peers.waiters.follow([work]).have_ended
+    def _collective(self, works: list[Any]) -> Done:
+        return self._peers.waiters.follow(works).have_ended
 
     def maximum(self, numbers: Array) -> Done:
         """By a gather, which takes half the round trips of gloo's allreduce."""
@@ -151,24 +158,29 @@ class Gloo:
         return lambda: gathered() and table.max(axis=0, out=numbers) is numbers
 
     def gather(self, mine: Array, table: Array, one_by_one: bool = False) -> Done:
-        rows = list(torch.from_numpy(table.reshape(self.size, -1)))
-        return self._collective(self._gloo.allgather([rows], [_tensor(mine)]))
+        """Among few ranks each row goes straight, in one trip, where gloo's ring takes many."""
+        rows, own = table.reshape(self.size, -1), _tensor(mine)
+        if self.size > _FEW_RANKS:
+            return self._collective([self._gloo.allgather([list(_tensor(rows))], [own])])
+        rows[self.rank] = mine
+        with _reaching_peers():
+            works = [self._gloo.recv([_tensor(rows[r])], r, _GATHER_TAG) for r in self._others]
+            works += [self._gloo.send([own], rank, _GATHER_TAG) for rank in self._others]
+        return self._collective(works)
 
     def broadcast(self, data: Array, root: int) -> Done:
-        return self._collective(self._gloo.broadcast(_tensor(data), root))
+        return self._collective([self._gloo.broadcast(_tensor(data), root)])
 
     def swap(self, sends: Addressed, rooms: Addressed, tag: int) -> Transfer:
         """Gloo lets a message be shorter than its room, but does not tell its length."""
         gloo, incoming, outgoing = self._gloo, [], []
         lengths = numpy.zeros((len(rooms), 1), "int64")
-        try:
+        with _reaching_peers():
             for (peer, room), length in zip(rooms, lengths, strict=True):
                 incoming += [gloo.recv([_tensor(each)], peer, tag) for each in (length, room)]
             for peer, data in sends:
                 parts = numpy.array([len(data)], "int64"), data
                 outgoing += [gloo.send([_tensor(each)], peer, tag) for each in parts]
-        except RuntimeError as error:
-            raise _lost(error) from None
         calls = self._peers.waiters.follow(incoming, outgoing)
         return Transfer(
             calls.have_ended,
@@ -214,6 +226,7 @@ class Gloo:
 
 
 def _leave(group: Group, channel: Gloo, process: int) -> None:
+    """When the process group is gone, or at exit. A forked process is no rank."""
     if os.getpid() == process:
         group.roll.close()
         channel.finish()
@@ -232,7 +245,7 @@ def _new_group(process_group: Any) -> Group:
         )
     )
     group = Group(first, lambda cause: first.abort(1))
-    atexit.register(_leave, group, first, os.getpid())
+    weakref.finalize(process_group, _leave, group, first, os.getpid())
     with group.agreement("make a communicator"):
         _waiting.patience()
     return group
