@@ -74,11 +74,11 @@ class Transformer:
 
     def __init__(self) -> None:
         self.model = EXAMPLE["Speller"]()
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-2, fused=True)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01, (0.9, 0.95), fused=True)
 
     def loss(self, model: nn.Module) -> torch.Tensor:
         train, _ = self.passages()
-        return model(train[torch.randint(len(train), (8,))])
+        return model(train[torch.randint(len(train), (16,))])
 
     def score(self) -> torch.Tensor:
         return self.model(self.passages()[1][dist.get_rank() :: dist.get_world_size()])

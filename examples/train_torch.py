@@ -13,7 +13,7 @@ from torch import nn
 
 import chainer_ub.torch as ubt
 
-LENGTH = 32
+LENGTH = 16
 
 
 class Speller(nn.Module):
@@ -21,7 +21,7 @@ class Speller(nn.Module):
         super().__init__()
         self.letters, self.places = nn.Embedding(128, width), nn.Embedding(LENGTH, width)
         for table in self.letters, self.places:
-            nn.init.normal_(table.weight, std=0.1)
+            nn.init.normal_(table.weight, std=0.3)
         layer = nn.TransformerEncoderLayer(
             width, 2, 2 * width, 0, batch_first=True, norm_first=True
         )
@@ -55,7 +55,7 @@ def main() -> None:
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())  # Each rank draws its own batches.
     (train, test), model = passages(), Speller()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, betas=(0.9, 0.95))
     if args.hook:
         model = nn.parallel.DistributedDataParallel(model)
         exchange = ubt.QuantizationState(args.codec)
@@ -67,7 +67,7 @@ def main() -> None:
 
     for _ in range(args.steps):
         optimizer.zero_grad()
-        model(train[torch.randint(len(train), (8,))]).backward()
+        model(train[torch.randint(len(train), (16,))]).backward()
         if args.hook:
             nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()

@@ -66,6 +66,7 @@ class Exchange:
 
     Attributes:
         outcome: Whether it has failed, as far as this rank knows.
+        cores_are_spare: For a caller that waits for it while another thread computes.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class Exchange:
         self._marks: dict[int, Any] = {}
         self._job: BackgroundJob | None = None
         self._awaited = False
+        self.cores_are_spare: Callable[[], bool] = lambda: True
         self._started, self._window = 0, 1
         self._active: list[Iterator[bool]] = []
         self._tensors: list[set[int]] = []
@@ -153,7 +155,7 @@ class Exchange:
         with (
             ExitStack() as waiting,
             self.outcome.guarding(self.transport.beside),
-            one_thread_until(lambda: self._awaited),
+            one_thread_until(lambda: self._awaited and self.cores_are_spare()),
         ):
             self._work(until=lambda: self.outcome.failed or not self._unready)
             waiting.enter_context(self.group.waiting("exchange arrays", polls=True))

@@ -111,7 +111,12 @@ class QuantizationState:
         if some.is_sparse:
             mean = sparse_mean(reducer.group, some)
         else:
-            stats = self._means.average(gradients, scale=scale, adopts=True)
+            stats = self._means.average(
+                gradients,
+                scale=scale,
+                adopts=True,
+                cores_are_spare=lambda: self._backward_has_ended,
+            )
             self._step.add(stats)
             self.stats.add(stats)
         if is_last:
@@ -126,7 +131,7 @@ class QuantizationState:
         flat = bucket.buffer()
         names = [self._names.setdefault(p, f"#{len(self._names)}") for p in bucket.parameters()]
         gradients = dict(zip(names, [flat] if flat.is_sparse else bucket.gradients(), strict=True))
-        is_last = bucket.is_last()
+        is_last = self._backward_has_ended = bucket.is_last()
         scale = 1.0 if self._scaler is None else self._scaler.get_scale()
         stream = torch.cuda.current_stream(flat.device) if flat.is_cuda else None
         filled = None if stream is None else stream.record_event()

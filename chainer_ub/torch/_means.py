@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy
 import torch
@@ -56,6 +56,7 @@ class Means:
         gentle: bool = False,
         scale: float = 1,
         adopts: bool = False,
+        cores_are_spare: Callable[[], bool] = lambda: True,
     ) -> Stats:
         """A collective, in place. It is no step of the schedule.
 
@@ -93,6 +94,7 @@ class Means:
             for index, operand in zip(sent, operands, strict=True):
                 operand.array, operand.unit = arrays[index], terms.most["scale"]
         exchange = reducer.exchange([tensors[i] for i in sent], operands, counts=False)
+        exchange.cores_are_spare = cores_are_spare
         exchange.all_ready()
         stats = exchange.conclude()
         for index in sent:

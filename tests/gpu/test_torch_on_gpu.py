@@ -1,11 +1,14 @@
 """The PyTorch face on real GPUs, against its own results on the CPU. No stand-in serves here."""
 
+import importlib.util
 import sys
 from pathlib import Path
 
 import pytest
 
-pytest.importorskip("torch.distributed", reason="needs the torch extra")
+# Without PyTorch, importing it would find the folder tests/torch.
+if not getattr(importlib.util.find_spec("torch"), "origin", None):
+    pytest.skip("needs the torch extra", allow_module_level=True)
 sys.path.append(str(Path(__file__).parents[1] / "torch"))
 
 import torch
@@ -33,8 +36,8 @@ def test_an_allreduce_on_another_stream_than_the_default():
     expected = [mean_of(each).to(each.dtype) for each in values]
     with torch.cuda.stream(torch.cuda.Stream()):
         tensors = [each.to(gpu) for each in values]
-        torch.cuda._sleep(10**8)  # An exchange that does not wait for this stream sees the halves.
-        tensors = [each.div_(2).mul(2) for each in tensors]
+        torch.cuda._sleep(10**8)  # An exchange that does not wait for this stream comes too early.
+        tensors = [each.clone() for each in tensors]
         Allreduce("exact").mean(tensors)
         torch.testing.assert_close([each.cpu() for each in tensors], expected)
 
