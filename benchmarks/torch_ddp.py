@@ -27,14 +27,18 @@ def process_group() -> Iterator[None]:
         yield
 
 
-def distributed(local: Any, hook: str) -> Any:
+def distributed(local: Any, hook: str, **options: Any) -> Any:
     import torch
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
     # Over gloo, PowerSGD's messages for several buckets get out of order and crash it.
     bucket_mb = 100 if hook.startswith("PowerSGD") else None
     model = torch.nn.parallel.DistributedDataParallel(
-        local, gradient_as_bucket_view=True, bucket_cap_mb=bucket_mb, forward_sync_buffers=False
+        local,
+        gradient_as_bucket_view=True,
+        bucket_cap_mb=bucket_mb,
+        forward_sync_buffers=False,
+        **options,
     )
     if hook == "fp16":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)

@@ -3,7 +3,8 @@
     OMP_NUM_THREADS=1 python benchmarks/shaped.py 1 2 benchmarks/torch_step.py
 
 A step is forward, backward, exchange and fused momentum SGD, with 64 images a rank. Its time is the
-slowest rank's. mpiexec only starts the ranks: all messages go by gloo.
+slowest rank's. mpiexec only starts the ranks: all messages go by gloo. Other contenders are
+exact, fp16, and those below with another rank or codec.
 """
 
 from __future__ import annotations
@@ -16,12 +17,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch_ddp import HOOKS, distributed, process_group
+from torch_ddp import distributed, process_group
 
 import chainer_ub.torch as ubt
 
-OURS = "hook int8", "hook int4", "optimizer onebit", "optimizer adaptive"
+CONTENDERS = "none", "PowerSGD 1", "hook int4", "optimizer onebit"
 _UNTIMED_STEPS = 3  # DDP rebuilds its buckets after the first, and PowerSGD starts at the third.
+_ALL_WIRE = 1.5  # Seconds of a step that needs no more warming up.
 
 
 def contender(name: str) -> tuple[nn.Module, torch.optim.Optimizer]:
@@ -33,38 +35,46 @@ def contender(name: str) -> tuple[nn.Module, torch.optim.Optimizer]:
     if face == "optimizer":
         return model, ubt.DistributedOptimizer(optimizer, model, codec)
     if face == "hook":
-        model = distributed(model, "exact")
+        model = distributed(model, "exact", init_sync=False)
         model.register_comm_hook(ubt.QuantizationState(codec), ubt.quantization_hook)
     elif name != "none":
-        model = distributed(model, name)
+        model = distributed(model, name, init_sync=False)
     return model, optimizer
 
 
-def median_seconds(name: str, seconds: float) -> tuple[float, int]:
-    (model, optimizer), times = contender(name), []
+def step_seconds(model: nn.Module, optimizer: torch.optim.Optimizer) -> float:
+    x, t = torch.rand(64, 784), torch.randint(10, (64,))
+    start = time.perf_counter()
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(model(x), t).backward()
+    optimizer.step()
+    slowest = torch.tensor(time.perf_counter() - start)
+    dist.all_reduce(slowest, dist.ReduceOp.MAX)
+    return float(slowest)
+
+
+def take_turns(names: list[str], rounds: int) -> dict[str, list[float]]:
+    """A step each, so that all meet the same noise."""
+    parts = {name: contender(name) for name in names}
     torch.manual_seed(dist.get_rank())
-    while len(times) < _UNTIMED_STEPS + 1 or sum(times[_UNTIMED_STEPS:]) < seconds:
-        x, t = torch.rand(64, 784), torch.randint(10, (64,))
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), t).backward()
-        optimizer.step()
-        slowest = torch.tensor(time.perf_counter() - start)
-        dist.all_reduce(slowest, dist.ReduceOp.MAX)
-        times.append(float(slowest))
-    return statistics.median(times[_UNTIMED_STEPS:]), len(times) - _UNTIMED_STEPS
+    for name in names:
+        for _ in range(_UNTIMED_STEPS):
+            if step_seconds(*parts[name]) > _ALL_WIRE and "PowerSGD" not in name:
+                break
+    table = [[step_seconds(*parts[name]) for name in names] for _ in range(rounds)]
+    return dict(zip(names, map(list, zip(*table, strict=True)), strict=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contenders", nargs="*", default=["none", *HOOKS, *OURS])
-    parser.add_argument("--seconds", type=float, default=1.5, help="of timed steps for each")
+    parser.add_argument("contenders", nargs="*", default=CONTENDERS, help="each takes 400 MB")
+    parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     with process_group():
-        for name in args.contenders:
-            seconds, steps = median_seconds(name, args.seconds)
+        for name, times in take_turns(args.contenders, args.rounds).items():
+            least, median, most = (1e3 * f(times) for f in (min, statistics.median, max))
             if dist.get_rank() == 0:
-                print(f"{name:20}{1e3 * seconds:8.0f} ms, the median of {steps}", flush=True)
+                print(f"{name:20}{median:6.0f} ms, from {least:.0f} to {most:.0f}")
 
 
 if __name__ == "__main__":
