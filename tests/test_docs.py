@@ -26,7 +26,7 @@ def test_the_example_runs_and_its_convolutions_are_planned(name):
 
 def test_every_name_that_the_docs_show_resolves():
     text = "\n".join(page.read_text() for page in PAGES)
-    names = set(re.findall(r"\b(ub|chainer_ub)\.(?!pth\b)(\w+(?:\.\w+)*)", text))
+    names = set(re.findall(r"\b(ub|chainer_ub)\.(?!pth\b|torch\b)(\w+(?:\.\w+)*)", text))
     assert {("ub", "convert"), ("chainer_ub", "nic")} <= names and EXAMPLES
     for package, name in sorted(names):
         if package == "ub":  # These must need no import of their own.

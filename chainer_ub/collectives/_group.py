@@ -273,7 +273,7 @@ class Group:
         with self.interruptible(), self.vital(), self.waiting("gather every rank's values"):
             return _gather(self.backend, value)
 
-    def gather_numbers(self, numbers: Sequence[float], dtype: str = "float64") -> Array:
+    def gather_numbers(self, numbers: Sequence[float] | Array, dtype: str = "float64") -> Array:
         """A collective. Every rank's numbers, as the rows of an array."""
         with self.interruptible(), self.vital(), self.waiting("gather every rank's numbers"):
             table = numpy.empty((self.size, len(numbers)), dtype)

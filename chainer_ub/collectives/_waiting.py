@@ -82,8 +82,10 @@ class Bell:
 
 def wait_for(backend: Backend, done: Done, spin: Callable[[], bool] = lambda: True) -> None:
     """Asleep if the backend has a bell, which leaves the core to its threads and to backward."""
-    bell = getattr(backend, "bell", None)
-    return wait_until(done, spin) if bell is None else bell.wait_until(done)
+    if bell := getattr(backend, "bell", None):
+        bell.wait_until(done)
+    else:
+        wait_until(done, spin)
 
 
 def _parse_seconds(text: object) -> float:
