@@ -19,7 +19,8 @@ def _describe(task: Task, segment: Stretch) -> str:
 
 
 def _row(entry: runtime.Entry) -> dict[str, str]:
-    task, plan, method = entry.task, entry.plan, "WD" if entry.is_divided else "WR"
+    task, plan = entry.task, entry.plan
+    limit = "total workspace" if entry.is_divided else "workspace limit"
     return {
         "layer": entry.layer or "-",
         "convolution": f"{task.problem} {task.dtype}",
@@ -28,7 +29,7 @@ def _row(entry: runtime.Entry) -> dict[str, str]:
         "micro-batches": " + ".join(_describe(task, segment) for segment in plan.segments),
         "workspace": format_bytes(plan.workspace),
         "time": f"{plan.seconds * 1e3:.2f} ms",
-        "planned": f"{method}, modelled" if entry.settings.deterministic else method,
+        "planned": f"{limit}, by cost model" if entry.settings.deterministic else limit,
         "remarks": entry.remark,
     }
 

@@ -46,7 +46,7 @@ def test_solves_after_the_first_step_and_the_parts_fit_the_total(solved):
     assert solved == [9]
     assert [entry.is_divided for entry in entries()] == [True] * 9
     assert sum(entry.plan.workspace for entry in entries()) <= TOTAL
-    assert ub.explain().count("WD") == 9
+    assert ub.explain().count("total workspace") == 9
     step(stock)
     for ours, theirs in zip(model.params(), stock.params(), strict=True):
         assert_close(ours.grad, theirs.grad)

@@ -205,7 +205,7 @@ optimizer = chainer.optimizers.Adam().setup(model)
 for chainer.global_config.ub_total_workspace in [None] * 4 + ["600KiB"] * 4:
     x = numpy.random.rand(9, 3, 20, 20).astype("f")
     optimizer.update(lambda: chainer.functions.mean(model(x) ** 2))
-assert "WD, modelled" in ub.explain()
+assert "total workspace, by cost model" in ub.explain()
 print(hashlib.sha256(b"".join(p.array.tobytes() for p in model.params())).hexdigest())
 """
 

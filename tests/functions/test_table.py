@@ -78,7 +78,8 @@ def test_its_check_passes_and_can_fail(name, isa):
 
 
 def test_the_docs_list_the_table():
-    text = (ROOT / "docs/layers.rst").read_text().partition("\nThe ops\n")[2]
-    listed = dict(re.findall(r"^``(\w+)`` +(cuDNN|Chainer's) ", text, re.M))
-    on_gpu = {name: not op.check or op.check.has_cudnn for name, op in OPS.items()}
-    assert listed == {name: "cuDNN" if has else "Chainer's" for name, has in on_gpu.items()}
+    sections = re.split(r"\n-+\n", (ROOT / "docs/ops.rst").read_text())[1:3]
+    terms = ("".join(re.findall(r"^``.*", section, re.M)) for section in sections)
+    on_gpu, on_cpu = (set(re.findall(r"``(\w+)``", each)) for each in terms)
+    assert on_gpu == {name for name, op in OPS.items() if not op.check or op.check.has_cudnn}
+    assert on_cpu == OPS.keys() - on_gpu
