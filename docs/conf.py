@@ -18,6 +18,7 @@ toc_object_entries_show_parents = "hide"
 
 autodoc_default_options = {"members": True}
 autodoc_inherit_docstrings = False  # Chainer's link to pages that are not here.
+autodoc_mock_imports = ["torch"]
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"  # Most are Any, since Chainer has no types.

@@ -38,4 +38,4 @@ def test_every_name_that_the_docs_show_resolves():
 
 def test_the_reference_has_every_public_module():
     listed = re.findall(r"automodule:: chainer_ub\.?(\w*)", (ROOT / "docs/api.rst").read_text())
-    assert set(listed) == {"", "nic", *chainer_ub._SUBPACKAGES}
+    assert set(listed) == {"", "nic", "torch", *chainer_ub._SUBPACKAGES}

@@ -73,7 +73,8 @@ def _is_plain(value: Any) -> bool:
 def check_stock_types(node: chainer.FunctionNode, arrays: Sequence[Array]) -> None:
     """Once for each kind of call, if the node is Chainer's and holds nothing but plain values."""
     kind = type(node)
-    if kind.check_type_forward is chainer.FunctionNode.check_type_forward:
+    has_own_check = "check_type_forward" in vars(node)
+    if kind.check_type_forward is chainer.FunctionNode.check_type_forward and not has_own_check:
         return
     options = tuple(vars(node).items())
     call = kind, options, *[(array.shape, array.dtype) for array in arrays]

@@ -92,7 +92,7 @@ def apply(proceed: Callable[..., Any], node: chainer.FunctionNode, inputs: Seque
             node.prepare_to_defer(variables)
     elif settings["type_check"]:
         check_stock_types(node, given)
-    if type(node).check_layout_forward not in _IDLE_LAYOUT_CHECKS:
+    if getattr(node.check_layout_forward, "__func__", None) not in _IDLE_LAYOUT_CHECKS:
         node.check_layout_forward(variables)
     node._input_indexes_to_retain = node._output_indexes_to_retain = None
     outputs = node.forward(given)

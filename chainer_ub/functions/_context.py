@@ -75,8 +75,8 @@ def is_recorded() -> bool:
 
 
 def is_unobserved() -> bool:
-    """Whether a backward pass may do without nodes, since not even a hook would see them."""
-    return not (is_recorded() or chainer.get_function_hooks())
+    """Whether a backward pass may do without nodes: no hook sees them, nor debug mode."""
+    return not (is_recorded() or chainer.get_function_hooks() or chainer.is_debug())
 
 
 def release_memory() -> None:

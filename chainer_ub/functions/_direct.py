@@ -11,7 +11,7 @@ import numpy
 
 from chainer_ub._arrays import Array
 from chainer_ub._chainer.quick import variable_of
-from chainer_ub.functions._context import is_recorded, recycling
+from chainer_ub.functions._context import is_recorded, is_unobserved, recycling
 from chainer_ub.functions._fused import FusedNode, kernels_for
 from chainer_ub.native.errors import Refusal
 from chainer_ub.ops.elementwise import elementwise
@@ -20,8 +20,8 @@ from chainer_ub.ops.elementwise import elementwise
 class DirectNode(FusedNode):
     """A node of one output. It retains what Chainer's does, so Chainer's backward can take over.
 
-    That one runs whatever ``gradients`` refuses, and whenever the backward pass is itself being
-    recorded: for second derivatives, or for a static graph.
+    That one runs whatever ``gradients`` refuses, and whenever the backward pass is recorded or
+    watched: for second derivatives, a static graph, a function hook or debug mode.
     """
 
     def gradients(self, indexes: Sequence[int], gy: Array) -> Sequence[Array | None]:
@@ -38,8 +38,9 @@ class DirectNode(FusedNode):
         given = grads[0]
         gy = None if given is None else given.raw_array
         if type(gy) is numpy.ndarray and not any(self.input_layouts):
-            if is_recorded():
-                return self.recorded_backward(indexes, grads)
+            if not is_unobserved():
+                backward = self.recorded_backward if is_recorded() else self.stock_backward
+                return backward(indexes, grads)
             try:
                 with recycling(gy):
                     found = self.gradients(indexes, gy)

@@ -29,7 +29,11 @@ class _Product(FusedNode):
         if bias is not None and (type(bias), bias.shape) != (numpy.ndarray, b.shape[1:]):
             raise Refusal("the bias is not a NumPy array with a value for each output")
         self.retain_inputs((0, 1))
-        return (multiply(a, b, dtype, bias),)
+        if bias is None or dtype in KERNEL_TYPES:
+            return (multiply(a, b, dtype, bias),)
+        y = multiply(a, b, dtype)  # Chainer rounds to float16 before the bias too.
+        y += bias
+        return (y,)
 
 
 class LinearFunction(_Product, stock.LinearFunction):

@@ -10,7 +10,7 @@ import chainer
 import numpy
 
 from chainer_ub._arrays import Array
-from chainer_ub.functions._context import is_recorded
+from chainer_ub.functions._context import is_unobserved
 from chainer_ub.functions._fused import kernels_for
 from chainer_ub.native.errors import Refusal
 from chainer_ub.ops.base import KERNEL_TYPES
@@ -42,8 +42,8 @@ def multiply(a: Array, b: Array, dtype: numpy.dtype, addend: Array | None = None
 
 
 def plain_arrays(*variables: chainer.Variable | None) -> list[Array] | None:
-    """Their arrays, if those are NumPy's and a backward pass need not record what it does."""
-    if is_recorded():
+    """Their arrays, if those are NumPy's and a backward pass may do without nodes."""
+    if not is_unobserved():
         return None
     arrays = [None if each is None else each.raw_array for each in variables]
     is_plain = all(a is None or (type(a) is numpy.ndarray and a.flags.aligned) for a in arrays)

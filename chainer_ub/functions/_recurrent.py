@@ -120,8 +120,7 @@ def _is_watched(cell: Cell) -> bool:
 
     K-FAC knows a weight by the linear node that reads it, and only cells of one gate have such.
     """
-    hooks = chainer.get_function_hooks().values()
-    is_hooked = not all(getattr(hook, "sees_fused_layers", False) for hook in hooks)
+    is_hooked = bool(chainer.get_function_hooks())
     is_static = chainer.config.schedule_func is not None
     return is_hooked or is_static or (cell.gates == 1 and has_observers())
 

@@ -6,15 +6,14 @@ steps is the script's step only if they are linear in it, or are known to be put
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
 
 import chainer
 from chainer import optimizer_hooks
 
-from chainer_ub._arrays import Array, read_each
+from chainer_ub._arrays import read_each
 from chainer_ub._chainer import fields
-from chainer_ub.collectives._ahead import spread_values
+from chainer_ub.collectives._probes import MASKED, is_masked
 from chainer_ub.parallel import _rules
 from chainer_ub.parallel._parameters import Parameters
 from chainer_ub.parallel._ties import Tie
@@ -24,8 +23,6 @@ Doubts = dict[str, str]
 
 _LINEAR_HOOKS = optimizer_hooks.WeightDecay, optimizer_hooks.Lasso
 _UPDATE_METHODS = "update", "call_hooks", "call_hook"
-_PROBED_VALUES = 1024
-_MOST_REWRITES = 2
 
 
 def _is(hook: fields.Hook, kinds: Iterable[type]) -> bool:
@@ -88,44 +85,8 @@ def with_ties(doubts: Mapping[str, str], ties: Iterable[Tie]) -> Doubts:
     return spread
 
 
-class Rewrites:
-    """Finds the weights that a script keeps writing to between steps, as to constrain them.
-
-    A sparse codec holds an update back for many steps, and no constraint reaches that part.
-    """
-
-    def __init__(self) -> None:
-        self._probes: dict[str, bytes] = {}
-        self._counts: Counter[str] = Counter()
-
-    def note(self, params: Parameters) -> None:
-        """After a step."""
-        self._probes = _probes_of(params)
-
-    def doubts(self, params: Parameters) -> Doubts:
-        """Before the next one."""
-        before, self._probes = self._probes, {}
-        now = _probes_of({name: params[name] for name in before.keys() & params.keys()})
-        self._counts.update(name for name in now if now[name] != before[name])
-        reason = "the script keeps writing to weights whose updates this codec holds back long"
-        return {name: reason for name in now if self._counts[name] > _MOST_REWRITES}
-
-
-def _probes_of(params: Parameters) -> dict[str, bytes]:
-    arrays = [param.array for param in params.values()]
-    probes = read_each(lambda array: spread_values(array, _PROBED_VALUES).astype("d"), arrays)
-    return {name: probe.tobytes() for name, probe in zip(params, probes, strict=True)}
-
-
-def _is_masked(weights: Array, gradient: Array) -> Array:
-    zero = spread_values(weights, _PROBED_VALUES) == 0
-    moved = spread_values(gradient, _PROBED_VALUES) != 0
-    return zero.any() & moved.any() & ~(zero & moved).any()
-
-
 def about_masks(params: Parameters) -> Doubts:
-    """After backward. A coarse codec would move zeros that the script keeps by their gradient."""
+    """After backward."""
     gradients = {name: param.grad for name, param in params.items() if param.grad is not None}
-    masked = read_each(_is_masked, [params[name].array for name in gradients], gradients.values())
-    reason = "some weights are zero and get no gradient, as under a pruning mask"
-    return {name: reason for name, is_masked in zip(gradients, masked, strict=True) if is_masked}
+    masked = read_each(is_masked, [params[name].array for name in gradients], gradients.values())
+    return {name: MASKED for name, found in zip(gradients, masked, strict=True) if found}

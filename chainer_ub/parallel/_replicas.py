@@ -10,20 +10,12 @@ import chainer
 import numpy
 from chainer.serializers import npz
 
-from chainer_ub._arrays import Array, module_of, read_each
+from chainer_ub._arrays import read_each
 from chainer_ub._chainer import fields
 from chainer_ub.collectives._group import Group, require_same
+from chainer_ub.collectives._probes import STEPS_BETWEEN_CHECKS, fingerprint
 from chainer_ub.collectives._tensors import Tensor
 from chainer_ub.parallel._parameters import parameters_of
-
-_STEPS_BETWEEN_CHECKS = 20
-
-
-def _fingerprint(array: Array) -> Array:
-    """Two sums of its bits."""
-    xp = module_of(array)
-    words = xp.ascontiguousarray(array).reshape(-1).view(f"uint{8 * array.itemsize}")
-    return xp.stack([words.sum(dtype="uint64"), words[::7].sum(dtype="uint64")])
 
 
 def _synchronize_weights(group: Group, model: chainer.Link) -> list[str]:
@@ -31,7 +23,7 @@ def _synchronize_weights(group: Group, model: chainer.Link) -> list[str]:
     with group.agreement("compare weights") as terms:
         known = dict(model.namedparams())
         arrays = {name: param.array for name, param in parameters_of(model).items()}
-        prints = [tuple(each.tolist()) for each in read_each(_fingerprint, list(arrays.values()))]
+        prints = [tuple(each.tolist()) for each in read_each(fingerprint, list(arrays.values()))]
         held = {n: (Tensor.of(n, a), p) for (n, a), p in zip(arrays.items(), prints, strict=True)}
         terms.facts = tuple((name, held.get(name)) for name in sorted(known))
         terms.negotiable = True
@@ -64,7 +56,7 @@ class Replicas:
 
     def is_due(self, step: int) -> bool:
         """At the second step already, since a difference in hooks or rates shows at once."""
-        return self._have_drifted or step % _STEPS_BETWEEN_CHECKS == 1
+        return self._have_drifted or step % STEPS_BETWEEN_CHECKS == 1
 
     def synchronize_weights(self) -> list[str]:
         """Returns the names of those that differed."""

@@ -8,6 +8,7 @@ import chainer
 
 from chainer_ub.codecs._codec import Codec
 from chainer_ub.codecs._sparse import _Sparse
+from chainer_ub.collectives._probes import REWRITTEN, UNLIKE_DATA, Rewrites
 from chainer_ub.collectives._reducer import Reducer
 from chainer_ub.collectives._tensors import Tensor
 from chainer_ub.parallel import _doubts
@@ -34,7 +35,7 @@ class Scope:
         self._arrays: list[tuple[str, object]] = []
         self._ties: list[Tie] = []
         self._told = 0
-        self._rewrites = _doubts.Rewrites()
+        self._rewrites = Rewrites()
 
     def is_open(self) -> bool:
         """Whether the options allow look-ahead, now or once ``auto`` has picked."""
@@ -59,7 +60,7 @@ class Scope:
             return
         taken = self.passes.watch(list(optimizer.target.params()))
         self.doubt(_doubts.about_script(optimizer, params, self._ties))
-        self.doubt(self._rewrites.doubts(params))
+        self.doubt(dict.fromkeys(self._rewrites.found(dict(arrays)), REWRITTEN))
         reason = "two optimizers update them"
         self.doubt({name: reason for name, param in params.items() if id(param) in taken})
         if self.barred or self.doubts:
@@ -69,15 +70,13 @@ class Scope:
         """After a step, and before the hooks that follow it."""
         if any(isinstance(codec, _Sparse) for codec in self._codecs()):
             coded = {n: self._codec_of(n, p) for n, p in params.items() if n in ahead}
-            self._rewrites.note({n: params[n] for n in coded if isinstance(coded[n], _Sparse)})
+            self._rewrites.note(
+                {n: params[n].array for n in coded if isinstance(coded[n], _Sparse)}
+            )
 
     def doubt_the_data(self, params: Parameters) -> None:
         if not self._wish:
-            reason = (
-                "the ranks' batches differ in the same way step after step. "
-                "Shuffle the data before scattering it, or insist with look_ahead=True"
-            )
-            self.doubt(dict.fromkeys(params, reason))
+            self.doubt(dict.fromkeys(params, UNLIKE_DATA))
 
     def tied_names(self) -> tuple[tuple[str, ...], ...]:
         return tuple(tuple(tie.windows) for tie in self._ties if len(tie.windows) > 1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,10 +11,10 @@ import chainer
 
 from chainer_ub._arrays import Array, using
 from chainer_ub._chainer import fields
+from chainer_ub.collectives._ahead import sums_in
 from chainer_ub.collectives._pipeline import Exchange, Stats
 from chainer_ub.collectives._reducer import Reducer
-from chainer_ub.collectives._routes import ranks_summed
-from chainer_ub.collectives._sample import Gains, Likeness, Sample
+from chainer_ub.collectives._sample import WITNESSES, Gains, Likeness, Sample
 from chainer_ub.collectives._tensors import Store, Tensor
 from chainer_ub.parallel import _hooks, _rules
 from chainer_ub.parallel._backward import WatchedBackward
@@ -25,16 +24,13 @@ from chainer_ub.parallel._parameters import Gradients, Parameters, check_in_debu
 from chainer_ub.parallel._steps import Steps, Turn
 from chainer_ub.parallel._ties import Tie, Window, names_in
 
-_FEW_RANKS = 4  # A sum's residual does no harm up to here, and scaling it costs two passes.
-_WITNESSES = 8  # So many of the largest parameters are sampled, whatever their rules.
-
 
 def _is_enabled(param: chainer.Parameter) -> bool:
     return bool(param.update_rule and param.update_rule.enabled)
 
 
 def sampled_names(params: Parameters) -> list[str]:
-    largest = sorted(params, key=lambda name: (-params[name].size, name))[:_WITNESSES]
+    largest = sorted(params, key=lambda name: (-params[name].size, name))[:WITNESSES]
     return sorted({*largest, *(n for n, p in params.items() if _rules.scaling_of(p.update_rule))})
 
 
@@ -63,12 +59,7 @@ class _Handover:
             [*tensors, self.sample.tensor], [*self._operands, self.sample.operand], not last
         )
         self._left = len(weights)
-        self._sums: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
-        summed = ranks_summed(reducer.group.rank, reducer.hosts, reducer.options.exchange)
-        for owner, ranks in enumerate(summed):
-            for bucket in self.exchange.buckets if ranks > _FEW_RANKS else ():
-                for piece in bucket[owner]:
-                    self._sums[piece.tensor].append((piece.start, piece.stop, ranks))
+        self._sums = sums_in(reducer, self.exchange.buckets)
 
     def send(self, *names: str) -> None:
         """Once their steps are in the residuals."""

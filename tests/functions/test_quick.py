@@ -109,3 +109,17 @@ def test_large_terms_of_any_strides_are_added(axis, dtype):
         y.grad = numpy.concatenate(gy, axis)
         y.backward()
     numpy.testing.assert_array_equal(x.grad, gy[0] - gy[1])
+
+
+def test_a_function_hook_sees_chainers_nodes_in_both_passes():
+    class Names(chainer.FunctionHook):
+        def forward_preprocess(self, node, inputs):
+            seen[-1].append(type(node).__name__)
+
+    seen, (x, w) = [], random(2, 200, 200)
+    for mode in ub.patch(), contextlib.nullcontext():
+        seen.append([])
+        with mode, Names():
+            h = F.linear(chainer.Variable(x), chainer.Variable(w))
+            F.mean(F.dropout(h * F.sigmoid(h)) + F.softmax(F.matmul(h, h))).backward()
+    assert seen[0] == seen[1] and "SigmoidGrad" in seen[0]

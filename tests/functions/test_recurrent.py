@@ -29,7 +29,7 @@ LINKS = [
 
 @pytest.fixture(autouse=True)
 def no_kfac_left_by_other_tests():
-    if _recurrent.kfac_recorders:
+    if _recurrent.has_observers():
         gc.collect()
 
 
@@ -152,12 +152,12 @@ def test_whoever_watches_sees_chainers_nodes():
         with context or contextlib.nullcontext():
             return link(None, [random(3, 2), random(2, 2)])[0]
 
-    link, stock, ours, profiler = made(L.NStepGRU, 2, 2, 3), Names(), Names(), Names()
-    plain, profiler.sees_fused_layers = made(L.NStepRNNTanh, 1, 2, 3), True
+    link, stock, ours = made(L.NStepGRU, 2, 2, 3), Names(), Names()
+    plain = made(L.NStepRNNTanh, 1, 2, 3)
     run(link, stock)
     with ub.patch():
         assert not is_fused(run(link, ours)) and ours.seen == stock.seen
-        assert is_fused(run(link, profiler)) and is_fused(run(plain))
+        assert is_fused(run(link, ub.profile())) and is_fused(run(plain))
         kfac = ub.optimizers.KFAC().setup(plain)
         assert is_fused(run(link)) and not is_fused(run(kfac.target))
 

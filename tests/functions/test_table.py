@@ -9,6 +9,7 @@ import threadpoolctl
 from support import ROOT, assert_close, random, value_and_gradients
 
 import chainer_ub as ub
+from chainer_ub._chainer import events
 from chainer_ub.functions._table import OPS
 from chainer_ub.native import kernels as native
 from chainer_ub.native.kernels import Kernels, instruction_sets
@@ -23,21 +24,24 @@ EXAMPLES = {
 VIEWS = "Reshape", "GetItem"  # They mostly need no kernel.
 
 
-class KernelsByNode(chainer.FunctionHook):
+class KernelsByNode:
     """The types of the nodes that ran, each with whether it called a C kernel."""
 
     def __init__(self, monkeypatch):
         self.nodes, find = {}, native._function
 
         def noting(*arguments):
-            self.nodes[self.running] = True
+            self.nodes[type(self.running)] = True
             return find(*arguments)
 
         monkeypatch.setattr(native, "_function", noting)
 
-    def forward_preprocess(self, node, inputs):
-        self.running = type(node)
-        self.nodes.setdefault(type(node), False)
+    def __call__(self, proceed, node, inputs):
+        try:
+            self.running = node
+            return proceed(node, inputs)
+        finally:
+            self.nodes.setdefault(type(node), False)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -48,12 +52,15 @@ def test_its_kernels_run_and_match_stock(monkeypatch, name, dtype):
     if name == "resize_images":  # Chainer's checks take only float32.
         monkeypatch.setattr(chainer.global_config, "type_check", False)
     expected = value_and_gradients(function, arrays, "float64")
-    with ub.patch(), threadpoolctl.threadpool_limits(2), KernelsByNode(monkeypatch) as seen:
-        actual = value_and_gradients(function, arrays)
+    with ub.patch(), threadpoolctl.threadpool_limits(2):
+        with chainer.FunctionHook():  # Then backward applies nodes, as Chainer's does.
+            watched = value_and_gradients(function, arrays)
+        with events.node_applied.in_this_thread(seen := KernelsByNode(monkeypatch)):
+            actual = value_and_gradients(function, arrays)
     assert all(seen.nodes.get(node) for node in OPS[name].nodes if node.__name__ != "GetItem")
     idle = [node for node, calls in seen.nodes.items() if not calls and node.__name__ not in VIEWS]
     assert not [node for node in idle if "chainer_ub." in node.__module__]
-    for ours, stock in zip(actual, expected, strict=True):
+    for ours, stock in zip([*actual, *watched], [*expected] * 2, strict=True):
         assert ours.dtype == dtype
         assert_close(ours, stock)
 
