@@ -21,7 +21,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has
 
 def stall(*_):
     print("ready", flush=True)
-    time.sleep(100)
+    for _ in range(1000):  # A signal that comes just before a sleep does not end it.
+        time.sleep(0.1)
 """
 
 TUNING = """

@@ -75,7 +75,7 @@ class QuantizationState:
         codec: str | Codec = "int4",
         process_group: Any = None,
         *,
-        model: torch.nn.Module | None = None,
+        model: "torch.nn.Module | None" = None,
         grad_scaler: Any = None,
         **options: Any,
     ) -> None:

@@ -16,10 +16,7 @@ ParamGroup = dict[str, Any]
 State = dict[torch.Tensor, dict[str, Any]]
 
 # Each is linear in the gradient, but for dividing by an RMS.
-_KNOWN = {
-    inspect.unwrap(kind.step): kind
-    for kind in (optim.SGD, optim.Adam, optim.NAdam, optim.RMSprop, optim.Adagrad)
-}
+_KNOWN = optim.SGD, optim.Adam, optim.NAdam, optim.RMSprop, optim.Adagrad
 _SQUARES = "exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum"
 _COMPARED = "lr", "momentum", "dampening", "nesterov", "betas", "alpha", "eps", "weight_decay"
 _LARGE_VALUES = 2**19
@@ -28,7 +25,8 @@ _GAINS_IN_AN_OCTAVE = 16  # Parameters with the same gain are stepped in one bat
 
 def _kind_of(optimizer: optim.Optimizer) -> type | None:
     """A subclass counts if it keeps the step, as AdamW does."""
-    return _KNOWN.get(inspect.unwrap(type(optimizer).step))
+    step = inspect.unwrap(type(optimizer).step)
+    return next((kind for kind in _KNOWN if inspect.unwrap(kind.step) is step), None)
 
 
 def is_known(optimizer: optim.Optimizer) -> bool:

@@ -30,7 +30,9 @@ OPTIMIZERS = [
     lambda: optimizers.AdaBound(gamma=0.5),
     lambda: optimizers.AMSBound(gamma=0.5),
 ]
-SHAPES = {"a": (70, 67), "b": (19,), "c": (), "d": (0, 3), "e": (19,), "lazy": None}
+# NumPy 1 takes Chainer's arithmetic on 0-d arrays to float64.
+SCALAR = (1,) if numpy.__version__.startswith("1.") else ()
+SHAPES = {"a": (70, 67), "b": (19,), "c": SCALAR, "d": (0, 3), "e": (19,), "lazy": None}
 
 
 def trained(make, arrange, patched, dtype="f", each_step=lambda model: None):
