@@ -104,7 +104,7 @@ class QuantizationState:
 
     def _average(
         self, gradients: dict[str, torch.Tensor], is_last: bool, scale: float
-    ) -> torch.Tensor | None:
+    ) -> "torch.Tensor | None":
         """In place, but for a sparse gradient, which is alone in its bucket and is returned."""
         reducer = self._reducer = self._reducer or self._connect()
         reducer.device, (some, *_), mean = gpu_of(gradients.values()), gradients.values(), None
