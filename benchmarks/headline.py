@@ -2,9 +2,9 @@
 
     OMP_NUM_THREADS=1 python benchmarks/shaped.py 1 2 benchmarks/headline.py [--network wide]
 
-K-FAC has its defaults and no schedule. Adam is tuned: its rate rises over the fraction `warm` of
-`images`, falls in a line to a twentieth over the rest, and stays there. A contender may override
-its settings, as in `layers:alpha=0.002,batch=64`.
+Adam is tuned, and K-FAC has its defaults. Both have Adam's schedule: the rate rises over the
+fraction `warm` of `images`, falls in a line to a twentieth over the rest, and stays there. A
+contender may override its settings, as in `layers:alpha=0.002` or `kfac:images=1e99,warm=0`.
 
 With one seed, all start from the same weights and see the same images in the same order. The
 accuracy is checked after every 1,280 images, once a sample of the test set comes near the target.
@@ -68,7 +68,7 @@ CASES = {
     ),
     "wide": Case(
         wide_network,
-        {"alpha": 0.002, "beta1": 0.6, "beta2": 0.99, "images": 25600, "warm": 0.2},
+        {"alpha": 0.004, "beta1": 0.6, "beta2": 0.99, "images": 32000, "warm": 0.2},
         "onebit",
     ),
 }
@@ -192,7 +192,9 @@ def to_target(
 
 def parse(contender: str, case: Case) -> tuple[str, dict[str, Any]]:
     name, _, given = contender.partition(":")
-    settings: dict[str, Any] = {"codec": "int4"} if name == "kfac" else dict(case.adam)
+    settings: dict[str, Any] = dict(case.adam)
+    if name == "kfac":
+        settings = {"codec": "int4", "images": settings["images"], "warm": settings["warm"]}
     if name == "codec":
         settings["codec"] = case.codec
     for key, text in (each.split("=") for each in given.split(",") if each):
@@ -206,7 +208,7 @@ def main() -> None:
     )
     parser.add_argument("contenders", nargs="*", default=list(PARTS))
     parser.add_argument("--network", choices=CASES, default="resnet")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--most", type=int, default=240_000, help="images before giving up")
     args = parser.parse_args()
     chainer.global_config.ub_show_tuning = False

@@ -88,7 +88,8 @@ def follow(model: Model, args: argparse.Namespace) -> float:
     for mode in ub.patch(), contextlib.nullcontext():
         numpy.random.seed(0)
         kit = ChainerKit()
-        with mode, chainer.using_config("dtype", numpy.dtype(args.follow)):
+        unchecked = chainer.using_config("type_check", False)  # Or resizing takes only float32.
+        with mode, unchecked, chainer.using_config("dtype", numpy.dtype(args.follow)):
             curves.append([step(model, kit, model.arrays(i, args.follow)) for i in range(20)])
     apart = abs(numpy.divide(*curves) - 1)
     print(f"ends at {curves[0][-1]:9.5f}, stock {curves[1][-1]:9.5f}; first {apart[0]:.0e}", end="")
