@@ -103,6 +103,20 @@ def interleaved(contenders: Mapping[Any, Callable[[], object]], repeats: int) ->
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
+class Timed(runtime.Runtime):
+    """Adds up the seconds of its passes, and those among them that went to finding options."""
+
+    passes = tuning = 0.0
+
+    def run(self, *arguments: Any) -> None:
+        self.passes += seconds(lambda: runtime.Runtime.run(self, *arguments))
+
+    def _choose(self, *arguments: Any) -> Any:
+        found: list[Any] = []
+        self.tuning += seconds(lambda: found.append(runtime.Runtime._choose(self, *arguments)))
+        return found[0]
+
+
 @contextmanager
 def empty_database() -> Iterator[None]:
     """Plans come from this run's measurements alone. Child processes inherit the database."""

@@ -3,29 +3,14 @@
 from __future__ import annotations
 
 import argparse
-from typing import Any
 from unittest import mock
 
-from common import empty_database, print_machine, seconds
+from common import Timed, empty_database, print_machine, seconds
 from models import MODELS, Model
 from whole_steps import our_step
 
 from chainer_ub.convolution import runtime
 from chainer_ub.convolution.tuner import Tuner
-
-
-class Timed(runtime.Runtime):
-    """Adds up the seconds of its passes, and those among them that went to finding options."""
-
-    passes = tuning = 0.0
-
-    def run(self, *arguments: Any) -> None:
-        self.passes += seconds(lambda: runtime.Runtime.run(self, *arguments))
-
-    def _choose(self, *arguments: Any) -> Any:
-        found: list[Any] = []
-        self.tuning += seconds(lambda: found.append(runtime.Runtime._choose(self, *arguments)))
-        return found[0]
 
 
 def compare(model: Model, repeats: int) -> None:

@@ -19,6 +19,7 @@ import chainer
 import numpy
 import threadpoolctl
 from common import (
+    Timed,
     empty_database,
     in_new_process,
     interleaved,
@@ -32,6 +33,7 @@ from models.in_chainer import ChainerKit
 
 import chainer_ub as ub
 from chainer_ub._chainer import events
+from chainer_ub.convolution import runtime
 from chainer_ub.native.host import host
 
 
@@ -97,12 +99,11 @@ def follow(model: Model, args: argparse.Namespace) -> float:
 
 
 def cold(model: Model, args: argparse.Namespace) -> float:
-    """What the first step takes with an empty database, beyond what it takes with a full one."""
-    first = seconds(our_step(model))
-    again = seconds(run := our_step(model))
-    later = min(seconds(run) for _ in range(3))
-    print(f"first {first:6.2f} s, tuned {again:6.2f} s, later {later:6.3f} s", end="")
-    return (first - again) / later
+    """The time spent tuning, in steps."""
+    run, runtime.shared = our_step(model), Timed()
+    later = min(seconds(run) for _ in range(4))
+    print(f"tuning {runtime.shared.tuning:5.2f} s, a step {later:6.3f} s", end="")
+    return runtime.shared.tuning / later
 
 
 def profile(model: Model, args: argparse.Namespace) -> float:
