@@ -147,7 +147,7 @@ def draw(results: dict[int, dict[str, float]], path: str) -> None:
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.set_xlabel("Speed of a whole Adam step on a CPU, as a multiple of PyTorch's")
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside upper center", ncols=len(results))
     figure.savefig(path, dpi=100)
 
 
