@@ -11,7 +11,6 @@ from typing import Any
 from mpi4py import MPI
 
 WORLD = MPI.COMM_WORLD
-HOOKS = "exact", "fp16", "PowerSGD 1", "PowerSGD 4"
 
 
 @contextmanager
