@@ -33,9 +33,6 @@ class Activation(NamedTuple):
     is_closed: bool = False
     """Whether the gradient passes at the ends of the range too."""
 
-    def __call__(self, y: Array) -> Array:
-        return y.clip(self.low, self.high) if self.leak is None else y * self.slopes(y)
-
     def passing(self, dtype: Any) -> Array:
         """The least and the greatest value whose gradient passes."""
         ends = numpy.array([self.low if self.leak is None else 0, self.high], dtype)

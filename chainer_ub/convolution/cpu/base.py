@@ -6,12 +6,13 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy
 
-from chainer_ub.convolution.engine import Algorithm
+from chainer_ub.convolution.engine import Algorithm, Kernel, Series
 from chainer_ub.convolution.problem import Array, Pass, Task
-from chainer_ub.native.kernels import TASKS_PER_THREAD, Kernels, structs
+from chainer_ub.native.kernels import TASKS_PER_THREAD, Kernels, address, structs
 
 JOBS = structs(Path(__file__).with_name("jobs.h"))
 _SMALL_FILTER_BYTES = 2**18
@@ -61,3 +62,19 @@ class CpuAlgorithm(Algorithm):
         yield copies
         for copy in copies:
             numpy.add(w, copy, out=w)
+
+    @contextmanager
+    def correlating(self, name: str, job: Any, series: Series) -> Iterator[Kernel]:
+        """Opens a series on the kernels ``name`` and ``name_filter``, which pack no filter."""
+        task, _, w, bias, buffers, accumulate = series
+        scratch, weights, offset = map(address, (buffers[0], w, bias))
+        if task.kind is Pass.BACKWARD_FILTER:
+            add = self.kernels.bind(f"{name}_filter", task.itemsize, job)
+            with self.filter_sums(task, w, buffers[1], accumulate) as sums:
+                yield lambda x, y: add(address(x), address(y), address(sums), scratch)
+            return
+        correlate = self.kernels.bind(name, task.itemsize, job)
+        if task.kind is Pass.FORWARD:
+            yield lambda x, y: correlate(address(x), address(y), weights, scratch, offset)
+        else:
+            yield lambda x, y: correlate(address(y), address(x), weights, scratch, offset)

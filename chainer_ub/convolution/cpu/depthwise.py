@@ -4,15 +4,15 @@ any other."""
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from chainer_ub.convolution.cpu.base import CALL_SECONDS, CYCLE_SECONDS, JOBS, CpuAlgorithm
 from chainer_ub.convolution.cpu.correlation import Pair, Reads, correlation, reads
 from chainer_ub.convolution.engine import Kernel, Series
-from chainer_ub.convolution.problem import Pass, Task, ceil_div
-from chainer_ub.native.kernels import Kernels, address, odd_lines
+from chainer_ub.convolution.problem import Task, ceil_div
+from chainer_ub.native.kernels import Kernels, odd_lines
 
 _MOST_TAPS = 128  # As in depthwise.h.
 _PLACE_BYTES, _SPARE_PLACES = 4, 32  # Likewise.
@@ -74,18 +74,6 @@ class Depthwise(CpuAlgorithm):
         cycles *= size * ceil_div(p.groups, lanes) / job.shares
         return 0.0, CALL_SECONDS + cycles * CYCLE_SECONDS
 
-    @contextmanager
-    def open(self, series: Series) -> Iterator[Kernel]:
-        task, size, w, bias, buffers, accumulate = series
-        job = _job(self.kernels, task, size)
-        scratch, weights, offset = map(address, (buffers[0], w, bias))
-        if task.kind is Pass.BACKWARD_FILTER:
-            add = self.kernels.bind("depthwise_filter", task.itemsize, job)
-            with self.filter_sums(task, w, buffers[1], accumulate) as sums:
-                yield lambda x, y: add(address(x), address(y), address(sums), scratch)
-            return
-        correlate = self.kernels.bind("depthwise", task.itemsize, job)
-        if task.kind is Pass.FORWARD:
-            yield lambda x, y: correlate(address(x), address(y), weights, scratch, offset)
-        else:
-            yield lambda x, y: correlate(address(y), address(x), weights, scratch, offset)
+    def open(self, series: Series) -> AbstractContextManager[Kernel]:
+        task, size = series[:2]
+        return self.correlating("depthwise", _job(self.kernels, task, size), series)

@@ -9,15 +9,15 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from chainer_ub.convolution.cpu.base import CALL_SECONDS, CYCLE_SECONDS, JOBS, CpuAlgorithm
 from chainer_ub.convolution.engine import Kernel, Series
 from chainer_ub.convolution.problem import Axis, Pass, Task, ceil_div
 from chainer_ub.native.host import LINE_BYTES
-from chainer_ub.native.kernels import Kernels, address, odd_lines
+from chainer_ub.native.kernels import Kernels, odd_lines
 
 _BAND_BYTES = 2**18  # A packed band stays in a core's own cache.
 _BAND_POSITIONS = range(96, 1536)  # Enough to fill the strips; few enough for the first level.
@@ -150,18 +150,6 @@ class Direct(CpuAlgorithm):
             cycles += p.groups * channels * (50 + plane.y * (8 * stride.x + value * plane.x))
         return 0.0, CALL_SECONDS + size * cycles * CYCLE_SECONDS / self.kernels.threads
 
-    @contextmanager
-    def open(self, series: Series) -> Iterator[Kernel]:
-        task, size, w, bias, buffers, accumulate = series
-        job = _job(self.kernels, task, size, self.shares(task))
-        scratch, weights, offset = map(address, (buffers[0], w, bias))
-        if task.kind is Pass.BACKWARD_FILTER:
-            add = self.kernels.bind("direct_filter", task.itemsize, job)
-            with self.filter_sums(task, w, buffers[1], accumulate) as sums:
-                yield lambda x, y: add(address(x), address(y), address(sums), scratch)
-            return
-        correlate = self.kernels.bind("direct", task.itemsize, job)
-        if task.kind is Pass.FORWARD:
-            yield lambda x, y: correlate(address(x), address(y), weights, scratch, offset)
-        else:
-            yield lambda x, y: correlate(address(y), address(x), weights, scratch, offset)
+    def open(self, series: Series) -> AbstractContextManager[Kernel]:
+        task, size = series[:2]
+        return self.correlating("direct", _job(self.kernels, task, size, self.shares(task)), series)
